@@ -1,0 +1,84 @@
+"""What a backend is given and what it returns."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+# Kernels do position arithmetic in 32 bits. With these limits no sum of a reach, an offset and a length overflows.
+MAX_TOKENS = 2**28
+MAX_OFFSET = 2**29
+UNBOUNDED = 2**30
+MAX_HEAD_DIM = 256
+
+
+class Problem(NamedTuple):
+    """One attention call, with its arguments checked and its defaults filled in.
+
+    Query row `r` sits at key slot `p = offset + r` and sees the slots `p - left` to `p + right`, both included. The
+    offset is `q_offsets[b]` if given, else `q_offset`. Packed sequences each align bottom-right.
+    """
+
+    q: Tensor  # [B, Sq, Hq, D], or packed [total_q, Hq, D]
+    k: Tensor  # [B, Sk, Hkv, D], or packed [total_k, Hkv, D]
+    v: Tensor  # as k, with head dim Dv
+    sinks: Tensor | None  # [Hq], any float dtype
+    key_mask: Tensor | None  # [B, Sk] bool; never with packed input
+    q_offsets: Tensor | None  # 0-d or [B], int32 or int64; never with packed input
+    cu_seqlens_q: Tensor | None  # [N + 1], int32 or int64
+    cu_seqlens_k: Tensor | None
+    seed: Tensor | None  # 0-d int64; given exactly when dropout_p > 0
+    q_offset: int
+    left: int  # 0 to UNBOUNDED
+    right: int  # 0 to UNBOUNDED
+    scale: float
+    dropout_p: float
+    softcap: float | None
+
+    @property
+    def packed(self) -> bool:
+        return self.cu_seqlens_q is not None
+
+    @property
+    def group(self) -> int:
+        """Query heads for each key head."""
+        return self.q.shape[-2] // self.k.shape[-2]
+
+    @property
+    def width(self) -> int:
+        """The most keys that one query can see."""
+        return self.left + self.right + 1
+
+
+def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Uninitialised `out` and `lse`, with the shapes, dtypes and strides that every backend returns."""
+    *batch, tokens, heads, _ = q.shape
+    lse_dtype = torch.promote_types(q.dtype, torch.float32)
+    return q.new_empty(*batch, tokens, heads, v.shape[-1]), q.new_empty(*batch, heads, tokens, dtype=lse_dtype)
+
+
+class Gradients(NamedTuple):
+    """Each is contiguous, with its input's shape and dtype. Without sinks, `dsinks` has no elements."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dsinks: Tensor
+
+    @classmethod
+    def empty(cls, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> "Gradients":
+        dsinks = q.new_empty(0) if sinks is None else sinks.new_empty(sinks.shape)
+        return cls(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), dsinks)
+
+
+class Backend(Protocol):
+    """A backend writes every element of the results that it is handed."""
+
+    def refusal(self, problem: Problem) -> str | None:
+        """Why this backend cannot run the problem, or None if it can."""
+
+    def forward(self, problem: Problem, out: Tensor, lse: Tensor) -> None: ...
+
+    def backward(
+        self, problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients
+    ) -> None: ...

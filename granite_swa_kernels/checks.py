@@ -1,0 +1,137 @@
+"""Turns the ops' arguments into a `Problem`, or raises an error that names the argument and its values."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .backends.problem import MAX_HEAD_DIM, MAX_OFFSET, MAX_TOKENS, UNBOUNDED, Problem
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+
+
+def checked_problem(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    key_mask: Tensor | None,
+    q_offsets: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    seed: Tensor | None,
+    q_offset: int | None,
+    left: int | None,
+    right: int | None,
+    scale: float | None,
+    dropout_p: float,
+    softcap: float | None,
+) -> Problem:
+    """Reads shapes and options only, never a tensor's contents, so it does not wait for the device."""
+    packed = cu_seqlens_q is not None or cu_seqlens_k is not None
+    _check_qkv(q, k, v, packed)
+    device = q.device
+    if sinks is not None:
+        check_sinks(sinks, q.shape[-2], device)
+    if packed:
+        _check_packing(cu_seqlens_q, cu_seqlens_k, device)
+        if key_mask is not None or q_offsets is not None or q_offset is not None:
+            raise ValueError("key_mask and q_offset do not apply to packed sequences")
+    if key_mask is not None:
+        check_tensor("key_mask", key_mask, (torch.bool,), device, (k.shape[:2],))
+    if q_offsets is not None:
+        check_tensor("q_offset", q_offsets, INTEGERS, device, ((), q.shape[:1]))
+    if q_offset is not None and abs(q_offset) > MAX_OFFSET:
+        raise ValueError(f"q_offset must be between {-MAX_OFFSET} and {MAX_OFFSET}, got {q_offset}")
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p}")
+    if dropout_p:
+        if seed is None:
+            raise ValueError(f"dropout_p={dropout_p} needs a seed")
+        check_tensor("seed", seed, (torch.int64,), device, ((),))
+    if scale is not None and not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, got {scale}")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None, got {softcap}")
+    return Problem(
+        q,
+        k,
+        v,
+        sinks,
+        key_mask,
+        q_offsets,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        seed if dropout_p else None,
+        k.shape[-3] - q.shape[-3] if q_offset is None else q_offset,
+        _reach("left", left),
+        _reach("right", right),
+        q.shape[-1] ** -0.5 if scale is None else scale,
+        dropout_p,
+        softcap,
+    )
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+    shapes: tuple[tuple[int, ...], ...] = (),
+) -> None:
+    """Requires one of `dtypes`, the device, and one of `shapes` if any are given."""
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the other inputs are on {device}")
+    if shapes and tensor.shape not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
+
+
+def check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
+    check_tensor("sinks", sinks, FLOATS, device)
+    if sinks.shape != (heads,):
+        raise ValueError(f"sinks must have shape [{heads}], one for each query head, got {list(sinks.shape)}")
+
+
+def _check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
+    rank, layout = (3, "[tokens, heads, head dim]") if packed else (4, "[batch, tokens, heads, head dim]")
+    for name, tensor, dtypes in (("q", q, FLOATS), ("k", k, (q.dtype,)), ("v", v, (q.dtype,))):
+        check_tensor(name, tensor, dtypes, q.device)
+        shape = tensor.shape
+        if len(shape) != rank:
+            raise ValueError(f"{name} must be {layout}, got shape {list(shape)}")
+        if shape[-1] % 8 or not 0 < shape[-1] <= MAX_HEAD_DIM:
+            raise ValueError(f"{name}'s head dim must be a multiple of 8 up to {MAX_HEAD_DIM}, got {shape[-1]}")
+        if shape[-3] > MAX_TOKENS:
+            raise ValueError(f"{name} may have at most {MAX_TOKENS} tokens, got {shape[-3]}")
+    q_shape, k_shape = q.shape, k.shape
+    if k_shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"k and v may differ only in head dim, got shapes {list(k_shape)} and {list(v.shape)}")
+    if q_shape[:-3] != k_shape[:-3]:
+        raise ValueError(f"q and k must have the same batch size, got {q_shape[0]} and {k_shape[0]}")
+    if q_shape[-1] != k_shape[-1]:
+        raise ValueError(f"q and k must have the same head dim, got {q_shape[-1]} and {k_shape[-1]}")
+    if q_shape[-2] == 0 or k_shape[-2] == 0 or q_shape[-2] % k_shape[-2]:
+        raise ValueError(f"q's {q_shape[-2]} heads must be a positive multiple of k's {k_shape[-2]}; both are {layout}")
+    if q_shape[-3] * (q_shape[-2] // k_shape[-2]) > UNBOUNDED:
+        raise ValueError(f"q's tokens times its heads per key head may be at most {UNBOUNDED}, got {list(q_shape)}")
+
+
+def _check_packing(cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, device: torch.device) -> None:
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        raise ValueError("cu_seqlens_q and cu_seqlens_k must be given together")
+    check_tensor("cu_seqlens_q", cu_seqlens_q, INTEGERS, device)
+    if cu_seqlens_q.ndim != 1 or cu_seqlens_q.shape[0] == 0:
+        raise ValueError(f"cu_seqlens_q must have shape [sequences + 1], got {list(cu_seqlens_q.shape)}")
+    check_tensor("cu_seqlens_k", cu_seqlens_k, INTEGERS, device, (cu_seqlens_q.shape,))
+
+
+def _reach(name: str, reach: int | None) -> int:
+    if reach is None:
+        return UNBOUNDED
+    if reach < 0:
+        raise ValueError(f"{name} must be at least 0, or None, got {reach}")
+    return min(reach, UNBOUNDED)
