@@ -1,0 +1,108 @@
+"""Cuts a problem into blocks of query rows, each with the range of keys that those rows can see."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..problem import Problem
+
+# Scores in a block, over all its heads and sequences, that are enough to hide the cost of calling each op.
+_ENOUGH_SCORES = 2**18
+# Short packed sequences share a block of up to this many rows and keys.
+_SHARED_BLOCK = 48
+
+
+class Band(NamedTuple):
+    """Consecutive rows of one sequence. Row `r` sees the keys `r + low` to `r + high` that exist."""
+
+    rows: int
+    keys: int
+    low: int
+    high: int
+
+
+class Block(NamedTuple):
+    """Bands laid corner to corner. Every row has a key in its band, and every key is in some row's band."""
+
+    rows: slice
+    keys: slice
+    bands: tuple[Band, ...]
+
+
+class Span(NamedTuple):
+    """Batch entries with the same blocks. `keys` covers the keys of all the blocks."""
+
+    batch: slice
+    keys: slice
+    blocks: list[Block]
+
+
+def spans(problem: Problem) -> Iterator[Span]:
+    """Rows and keys that are in no block see nothing and are never seen. Packed input is a batch of one."""
+    tokens, slots = problem.q.shape[-3], problem.k.shape[-3]
+    if problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None:
+        rows = itertools.pairwise(problem.cu_seqlens_q.clamp(0, tokens).tolist())
+        keys = itertools.pairwise(problem.cu_seqlens_k.clamp(0, slots).tolist())
+        sequences = (_blocks(problem, *r, *k, k[1] - r[1]) for r, k in zip(rows, keys, strict=True))
+        for blocks in _share(sequences):
+            yield _span(slice(0, 1), blocks)
+        return
+
+    batch = problem.q.shape[0]
+    offsets = [problem.q_offset] * batch if problem.q_offsets is None else problem.q_offsets.expand(batch).tolist()
+    start = 0
+    for offset, run in itertools.groupby(offsets):
+        stop = start + len(list(run))
+        if blocks := _blocks(problem, 0, tokens, 0, slots, offset):
+            band = blocks[-1].bands[0]
+            # Batching copies k and v, which costs about as much as a few more rows.
+            step = max(1, _ENOUGH_SCORES // ((blocks[0].bands[0].rows + 16) * band.keys * problem.q.shape[-2]))
+            for first in range(start, stop, step):
+                yield _span(slice(first, min(first + step, stop)), blocks)
+        start = stop
+
+
+def _span(batch: slice, blocks: list[Block]) -> Span:
+    return Span(batch, slice(blocks[0].keys.start, blocks[-1].keys.stop), blocks)
+
+
+def _blocks(problem: Problem, row_start: int, row_stop: int, key_start: int, key_stop: int, offset: int) -> list[Block]:
+    """The blocks of one sequence, whose row `r` sits at slot `r + offset`."""
+    if key_stop <= key_start:
+        return []
+    low, high = offset - problem.left, offset + problem.right
+    row_start, row_stop = max(row_start, key_start - high), min(row_stop, key_stop - low)
+    step = _rows_per_block(problem, min(problem.width, key_stop - key_start))
+    blocks = []
+    for row in range(row_start, row_stop, step):
+        rows = min(step, row_stop - row)
+        key = max(key_start, row + low)
+        keys = min(key_stop, row + rows + high) - key
+        band = Band(rows, keys, max(row + low - key, 1 - rows), min(row + high - key, keys - 1))
+        blocks.append(Block(slice(row, row + rows), slice(key, key + keys), (band,)))
+    return blocks
+
+
+def _rows_per_block(problem: Problem, width: int) -> int:
+    """A block of `n` rows computes `n - 1` hidden scores a row, but a larger one makes better matrix products."""
+    if not problem.q.is_cpu:
+        return 256
+    rows = 32 if width <= 512 else 64
+    return rows if problem.q.shape[-2] >= 8 else 2 * rows
+
+
+def _share(sequences: Iterator[list[Block]]) -> Iterator[list[Block]]:
+    """Joins neighbouring sequences while they fit in one small block, and drops those with no block."""
+    held: list[Block] = []
+    for blocks in filter(None, sequences):
+        if len(held) == len(blocks) == 1:
+            (a,), (b,) = held, blocks
+            adjacent = a.rows.stop == b.rows.start and a.keys.stop == b.keys.start
+            if adjacent and max(b.rows.stop - a.rows.start, b.keys.stop - a.keys.start) <= _SHARED_BLOCK:
+                held = [Block(slice(a.rows.start, b.rows.stop), slice(a.keys.start, b.keys.stop), a.bands + b.bands)]
+                continue
+        if held:
+            yield held
+        held = blocks
+    if held:
+        yield held

@@ -1,0 +1,159 @@
+"""The forward and backward pass. A block holds whole rows of scores, so its softmax needs no rescaling.
+
+Inside a block, tensors are `[batch, Hkv, rows * group, ...]`: the query heads that share a key head are rows of one
+matrix product. Arithmetic is in float32, or float64 for float64 inputs.
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from ..problem import Gradients, Problem
+from .blocks import Band, Block, Span, spans
+
+_LOG2_E = math.log2(math.e)
+
+
+def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    work = _Work(problem, lse.dtype)
+    out, lse = work.by_group(out), work.by_group(lse.mT.unsqueeze(-1))
+    out.zero_()
+    lse.fill_(-math.inf)
+    lowest = torch.finfo(lse.dtype).min
+    for span in spans(problem):
+        k, v = work.keys_and_values(span)
+        for block in span.blocks:
+            keys = _within(span, block)
+            scores = work.hide(work.scores(work.rows(work.q, span, block), k[:, :, keys]), span, block)
+            top = scores.amax(-1, keepdim=True).clamp_(min=lowest)
+            weights = _exp_(scores.sub_(top))
+            total = weights.sum(-1, keepdim=True)
+            if problem.dropout_p:
+                weights *= work.dropout(weights)
+            block_out, block_lse = out[span.batch, :, block.rows], lse[span.batch, :, block.rows]
+            top, total = top.view(block_lse.shape), total.view(block_lse.shape)
+            block_lse.copy_(top + total.log())
+            if work.sinks is not None:
+                total += (work.sinks - top).exp_()
+            # The total is at least 1 unless the row sees nothing, and then its weights are all 0.
+            torch.div((weights @ v[:, :, keys]).view(block_out.shape), total.clamp_(min=1), out=block_out)
+    if work.sinks is not None:
+        torch.logaddexp(lse, work.sinks, out=lse)
+
+
+def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> None:
+    work = _Work(problem, lse.dtype)
+    lse = work.by_group(lse.mT.unsqueeze(-1))
+    lse = lse.masked_fill(lse.isneginf(), math.inf)  # Every weight of such a row is then 0.
+    dout, dq = work.by_group(dout), work.by_group(grads.dq)
+    dk, dv = work.by_head(grads.dk), work.by_head(grads.dv)
+    for gradient in (dq, dk, dv):
+        gradient.zero_()
+    # What the softmax subtracts from the gradient of each weight in a row, the sink's included.
+    delta = torch.zeros_like(lse)
+    if dlse is not None:
+        delta -= work.by_group(dlse.mT.unsqueeze(-1))
+
+    for span in spans(problem):
+        k, v = work.keys_and_values(span)
+        span_dk, span_dv = k.new_zeros(k.shape), v.new_zeros(v.shape)
+        for block in span.blocks:
+            keys = _within(span, block)
+            q, block_dout, block_lse = (work.rows(x, span, block) for x in (work.q, dout, lse))
+            scores = work.scores(q, k[:, :, keys])
+            slope = None if problem.softcap is None else 1 - (scores / problem.softcap).square_()
+            weights = _exp_(work.hide(scores, span, block).sub_(block_lse))
+            kept = weights * work.dropout(weights) if problem.dropout_p else weights
+            dscores = (block_dout @ v[:, :, keys].mT).mul_(kept)
+            block_delta = delta[span.batch, :, block.rows]
+            block_delta += dscores.sum(-1, keepdim=True).view(block_delta.shape)
+            dscores.addcmul_(weights, block_delta.flatten(2, 3), value=-1)
+            if slope is not None:
+                dscores *= slope
+            block_dq = dq[span.batch, :, block.rows]
+            torch.mul((dscores @ k[:, :, keys]).view(block_dq.shape), problem.scale, out=block_dq)
+            span_dk[:, :, keys].add_(dscores.mT @ q, alpha=problem.scale)
+            span_dv[:, :, keys].add_(kept.mT @ block_dout)
+        dk[span.batch, :, span.keys], dv[span.batch, :, span.keys] = span_dk, span_dv
+
+    if work.sinks is not None:
+        grads.dsinks.copy_((work.sinks - lse).exp_().mul_(delta).sum((0, 2)).neg_().flatten())
+
+
+class _Work:
+    """What both passes do to a block. They visit the blocks in the same order, so they draw the same dropout mask."""
+
+    def __init__(self, problem: Problem, dtype: torch.dtype) -> None:
+        self.problem, self.dtype = problem, dtype
+        self.q, self.k, self.v = self.by_group(problem.q), self.by_head(problem.k), self.by_head(problem.v)
+        self.sinks = None if problem.sinks is None else problem.sinks.to(dtype).reshape(-1, 1, problem.group, 1)
+        self.hidden = None if problem.key_mask is None else ~problem.key_mask
+        self.generator = None
+        if problem.seed is not None:
+            self.generator = torch.Generator(problem.q.device).manual_seed(int(problem.seed))
+        self.bias = functools.lru_cache(maxsize=4)(functools.partial(_bias, dtype=dtype, device=problem.q.device))
+
+    def by_head(self, x: Tensor) -> Tensor:
+        """A view `[batch, heads, tokens, dim]` of a tensor laid out as k is."""
+        return (x[None] if self.problem.packed else x).transpose(1, 2)
+
+    def by_group(self, x: Tensor) -> Tensor:
+        """A view `[batch, Hkv, tokens, group, dim]` of a tensor laid out as q is."""
+        return self.by_head(x.unflatten(-2, (-1, self.problem.group)))
+
+    def rows(self, x: Tensor, span: Span, block: Block) -> Tensor:
+        return x[span.batch, :, block.rows].to(self.dtype, memory_format=torch.contiguous_format).flatten(2, 3)
+
+    def keys_and_values(self, span: Span) -> list[Tensor]:
+        """Zero in masked slots: a weight of 0 would not cancel a NaN there."""
+        found = []
+        for x in (self.k, self.v):
+            x = x[span.batch, :, span.keys].to(self.dtype)
+            if len(span.blocks) > 1:
+                x = x.contiguous()
+            if self.hidden is not None:
+                x = torch.where(self.hidden[span.batch, None, span.keys, None], 0, x)
+            found.append(x)
+        return found
+
+    def scores(self, q: Tensor, k: Tensor) -> Tensor:
+        scale, softcap = self.problem.scale, self.problem.softcap
+        q_flat, k_flat = q.flatten(0, 1), k.flatten(0, 1)
+        scores = q.new_empty(*q.shape[:-1], k.shape[2])
+        scores.flatten(0, 1).baddbmm_(q_flat, k_flat.mT, beta=0, alpha=scale if softcap is None else scale / softcap)
+        return scores if softcap is None else scores.tanh_().mul_(softcap)
+
+    def hide(self, scores: Tensor, span: Span, block: Block) -> Tensor:
+        """Sets the scores of hidden keys to -inf, in place."""
+        bands = block.bands
+        rows, keys, low, high = bands[0]
+        if len(bands) == 1 and low == 1 - rows:  # Every row sees the keys up to `high`: only the rest need a mask.
+            bands = (Band(rows, keys - high - 1, -rows, -1),)
+        if bands[0].keys:
+            bias = self.bias(bands)
+            scores.unflatten(2, (len(bias), -1))[..., -bias.shape[-1] :].add_(bias)
+        if self.hidden is not None:
+            scores += torch.where(self.hidden[span.batch, None, None, block.keys], -math.inf, 0)
+        return scores
+
+    def dropout(self, weights: Tensor) -> Tensor:
+        """The next block's factors: 0 where a weight is dropped."""
+        kept = 1 - self.problem.dropout_p
+        return torch.empty_like(weights).bernoulli_(kept, generator=self.generator).div_(kept)
+
+
+def _bias(bands: tuple[Band, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`[rows, 1, keys]`: 0 inside the bands and -inf outside."""
+    inside = [torch.ones(b.rows, b.keys, dtype=torch.bool, device=device).triu_(b.low).tril_(b.high) for b in bands]
+    return torch.where(torch.block_diag(*inside), 0, -math.inf).to(dtype)[:, None]
+
+
+def _within(span: Span, block: Block) -> slice:
+    return slice(block.keys.start - span.keys.start, block.keys.stop - span.keys.start)
+
+
+def _exp_(x: Tensor) -> Tensor:
+    """In place. On a CPU `exp` is many times slower than `exp2` on the -inf of hidden scores."""
+    return x.mul_(_LOG2_E).exp2_()
