@@ -1,0 +1,1 @@
+"""What the Triton and Gluon kernels share: the visibility rule, the softmax arithmetic and their arguments."""

@@ -1,0 +1,156 @@
+"""Which keys a query sees, and which tiles a block must therefore visit. Every kernel takes both from here.
+
+Nothing here makes a tensor, so Triton and Gluon kernels can both call it. Positions are indices along the token axis
+of q or k, also for packed input.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .. import problem
+
+MAX_OFFSET = tl.constexpr(problem.MAX_OFFSET)
+
+
+class Sizes(NamedTuple):
+    """A launch's run-time sizes. At offset 0, query `i` sees key `j` if `lo <= j - i < hi`."""
+
+    batch: tl.tensor  # the number of sequences
+    heads: tl.tensor  # of k and v
+    q_len: tl.tensor
+    k_len: tl.tensor
+    lo: tl.tensor
+    hi: tl.tensor
+
+
+class Batching(NamedTuple):
+    """Pointers to what makes one sequence differ from the next. Each may be None."""
+
+    key_mask: tl.tensor  # [B, Sk]
+    spans: tl.tensor  # [B, 3], from `mask_spans`
+    q_offsets: tl.tensor  # [B]
+    cu_q: tl.tensor  # [N + 1]
+    cu_k: tl.tensor
+
+
+class Band(NamedTuple):
+    """Position `i` on one axis meets `j` on the other if `lo <= j - i < hi` and `begin <= j < end`."""
+
+    lo: tl.tensor
+    hi: tl.tensor
+    begin: tl.tensor
+    end: tl.tensor
+
+
+class Sequence(NamedTuple):
+    batch: tl.tensor  # its index on the batch axis: 0 if packed
+    k_begin: tl.tensor  # its key slots, hidden or not
+    k_end: tl.tensor
+    keys: Band  # the keys of a query. `begin` and `end` leave out padding.
+    queries: Band  # the queries of a key. `begin` and `end` are the sequence's own.
+    holes: tl.tensor  # whether the key mask hides slots between `keys.begin` and `keys.end`
+
+
+@triton.jit
+def visible(band: Band, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    """Whether `i` meets `j`, broadcast. Holes in the key mask are the caller's to add."""
+    return (j >= tl.maximum(i + band.lo, band.begin)) & (j < tl.minimum(i + band.hi, band.end))
+
+
+@triton.jit
+def reach(band: Band, begin: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The range that any of the positions `[begin, end)` meets. It may be empty, but is never reversed."""
+    start = tl.minimum(tl.maximum(begin + band.lo, band.begin), band.end)
+    stop = tl.maximum(tl.minimum(end - 1 + band.hi, band.end), start)
+    return start, tl.where(begin < end, stop, start)
+
+
+@triton.jit
+def on_edge(band: Band, begin: tl.tensor, end: tl.tensor, first: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Whether some position in `[begin, end)` misses part of `[first, first + SIZE)`, so that the tile needs a mask."""
+    return ~(visible(band, end - 1, first) & visible(band, begin, first + SIZE - 1))
+
+
+@triton.jit
+def unmasked(batching: Batching, sizes: Sizes, batch: tl.tensor, keys: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """`wanted`, less the keys that the key mask hides. Reads the mask only where `wanted`."""
+    if batching.key_mask is not None:
+        wanted &= tl.load(batching.key_mask + batch.to(tl.int64) * sizes.k_len + keys, wanted, 0) != 0
+    return wanted
+
+
+@triton.jit
+def _boundary(cu: tl.tensor, index: tl.tensor, count: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Where packed segment `index` starts. Segments 0 and `count + 1` are the rows before and after all sequences."""
+    entry = tl.load(cu + tl.minimum(tl.maximum(index - 1, 0), count))
+    entry = tl.minimum(tl.maximum(entry, 0), total).to(tl.int32)
+    return tl.where(index == 0, 0, tl.where(index > count + 1, total, entry))
+
+
+@triton.jit
+def tile_count(
+    batching: Batching, sizes: Sizes, length: tl.tensor, GROUP: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """The number of tile indices that `locate` takes."""
+    if batching.cu_q is not None:
+        count = length * GROUP // TILE + sizes.batch + 2
+    else:
+        count = (length * GROUP + TILE - 1) // TILE * sizes.batch
+    return count
+
+
+@triton.jit
+def locate(
+    batching: Batching, sizes: Sizes, index: tl.tensor, GROUP: tl.constexpr, TILE: tl.constexpr, OF_KEYS: tl.constexpr
+) -> tuple[Sequence, tl.tensor]:
+    """The sequence that tile `index` belongs to, and the tile's number within it.
+
+    Tiles hold `TILE` rows, `GROUP` for each query, or for each key if `OF_KEYS`. A packed segment `s` that starts at row
+    `r` owns the indices from `r // TILE + s`. That needs no table and no longest length, and wastes at most one index a
+    segment: a tile that lies past the segment's end.
+    """
+    length = sizes.k_len if OF_KEYS else sizes.q_len
+    zero = index * 0
+    if batching.cu_q is not None:
+        cu = batching.cu_k if OF_KEYS else batching.cu_q
+        segment, beyond, first = zero, sizes.batch + 2, zero
+        while beyond - segment > 1:
+            middle = (segment + beyond) // 2
+            start = _boundary(cu, middle, sizes.batch, length) * GROUP // TILE + middle
+            segment = tl.where(start <= index, middle, segment)
+            first = tl.where(start <= index, start, first)
+            beyond = tl.where(start <= index, beyond, middle)
+        batch, tile = zero, index - first
+        q_begin = _boundary(batching.cu_q, segment, sizes.batch, sizes.q_len)
+        q_end = tl.maximum(_boundary(batching.cu_q, segment + 1, sizes.batch, sizes.q_len), q_begin)
+        k_begin = _boundary(batching.cu_k, segment, sizes.batch, sizes.k_len)
+        k_end = tl.maximum(_boundary(batching.cu_k, segment + 1, sizes.batch, sizes.k_len), k_begin)
+        offset = k_end - q_end
+        begin, end = k_begin, tl.where((segment == 0) | (segment > sizes.batch), k_begin, k_end)
+    else:
+        tiles = (length * GROUP + TILE - 1) // TILE
+        batch, tile = index // tiles, index % tiles
+        q_begin, q_end, k_begin, k_end, offset = zero, sizes.q_len, zero, sizes.k_len, zero
+        begin, end = k_begin, k_end
+    if batching.q_offsets is not None:
+        offset = tl.minimum(tl.maximum(tl.load(batching.q_offsets + batch), -MAX_OFFSET), MAX_OFFSET).to(tl.int32)
+    holes = zero != 0
+    if batching.spans is not None:
+        span = batching.spans + 3 * batch
+        begin, end, holes = tl.load(span), tl.load(span + 1), tl.load(span + 2) != 0
+    lo, hi = sizes.lo + offset, sizes.hi + offset
+    return Sequence(batch, k_begin, k_end, Band(lo, hi, begin, end), Band(1 - hi, 1 - lo, q_begin, q_end), holes), tile
+
+
+@triton.jit
+def seen_keys(sequence: Sequence) -> tuple[tl.tensor, tl.tensor]:
+    """The keys that some query of the sequence sees, holes aside. The slots outside may hold NaN."""
+    return reach(sequence.keys, sequence.queries.begin, sequence.queries.end)
+
+
+@triton.jit
+def queries_of(sequence: Sequence, first: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The queries that see any of the keys `[first, first + SIZE)`."""
+    return reach(sequence.queries, tl.maximum(first, sequence.keys.begin), tl.minimum(first + SIZE, sequence.keys.end))

@@ -1,0 +1,142 @@
+"""The first backward kernel: dQ and `delta = rowsum(P * dP) - dlse`, one block for each tile of queries."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..common.arguments import SIZES, View
+from ..common.softmax import LOG2E, NO_PEAK
+from ..common.visibility import Batching, Sequence, Sizes, on_edge
+from .tiles import Keys, Rows, Scoring, dropout, hide, load, load_keys, padded, query_tile, scores, store
+
+
+class Queries(NamedTuple):
+    q: tl.tensor  # [ROWS, DIM]
+    dout: tl.tensor  # [ROWS, V_DIM]
+    lse: tl.tensor  # [ROWS], in base 2
+
+
+class Weights(NamedTuple):
+    p: tl.tensor  # [ROWS, KEYS]
+    dp: tl.tensor  # [ROWS, KEYS]
+    slope: tl.tensor
+
+
+@triton.jit
+def _weights(
+    queries: Queries,
+    keys: Keys,
+    scoring: Scoring,
+    sequence: Sequence,
+    rows: Rows,
+    edge: tl.tensor,
+    PRECISION: tl.constexpr,
+    HOLES: tl.constexpr,
+) -> Weights:
+    x, slope = scores(queries.q, keys.k, scoring, PRECISION)
+    dp = tl.dot(queries.dout, tl.trans(keys.v), input_precision=PRECISION)
+    if HOLES or edge:
+        x = hide(x, sequence, rows, keys, HOLES)
+    p = tl.exp2(x * (scoring.scale * LOG2E) - queries.lse[:, None])
+    return Weights(p, dropout(dp, scoring, rows.index[:, None], keys.position[None, :]), slope)
+
+
+@triton.jit
+def _add_dq(
+    dq: tl.tensor,
+    weights: Weights,
+    delta: tl.tensor,
+    k_tile: tl.tensor,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    ds = weights.p * (weights.dp - delta[:, None]) * weights.slope
+    return tl.dot(ds.to(k_tile.dtype), k_tile, dq, input_precision=PRECISION)
+
+
+@triton.jit
+def _gradient(
+    queries: Queries,
+    delta: tl.tensor,
+    k: View,
+    v: View,
+    batching: Batching,
+    sizes: Sizes,
+    scoring: Scoring,
+    sequence: Sequence,
+    rows: Rows,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    TAIL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    HOLES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    dq = tl.zeros([delta.shape[0], padded(DIM)], tl.float32)
+    if TAIL:
+        body = load_keys(k, v, batching, sizes, sequence, rows, rows.start, KEYS, DIM, V_DIM, HOLES)
+        tail = load_keys(k, v, batching, sizes, sequence, rows, rows.start + KEYS, TAIL, DIM, V_DIM, HOLES)
+        of_body = _weights(queries, body, scoring, sequence, rows, True, PRECISION, HOLES)
+        of_tail = _weights(queries, tail, scoring, sequence, rows, True, PRECISION, HOLES)
+        delta += tl.sum(of_body.p * of_body.dp, 1) + tl.sum(of_tail.p * of_tail.dp, 1)
+        dq = _add_dq(_add_dq(dq, of_body, delta, body.k, PRECISION), of_tail, delta, tail.k, PRECISION)
+    else:
+        for first in range(rows.start, rows.stop, KEYS):
+            keys = load_keys(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM, HOLES)
+            edge = on_edge(sequence.keys, rows.begin, rows.end, first, KEYS)
+            weights = _weights(queries, keys, scoring, sequence, rows, edge, PRECISION, HOLES)
+            dq = _add_dq(dq, weights, delta, keys.k, PRECISION)
+    return dq, delta
+
+
+@triton.jit(do_not_specialize=SIZES)
+def backward_queries(
+    q: View,
+    k: View,
+    v: View,
+    out: View,
+    dout: View,
+    dq: View,
+    lse: tl.tensor,
+    dlse: tl.tensor,
+    delta: tl.tensor,
+    batching: Batching,
+    scoring: Scoring,
+    batch: tl.tensor,
+    heads: tl.tensor,
+    q_len: tl.tensor,
+    k_len: tl.tensor,
+    lo: tl.tensor,
+    hi: tl.tensor,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    TAIL: tl.constexpr = 0,
+) -> None:
+    """With a `TAIL`, all the tile's keys fit in `KEYS + TAIL`. Its rows are then whole, and delta needs no `out`."""
+    sizes = Sizes(batch, heads, q_len, k_len, lo, hi)
+    sequence, rows = query_tile(batching, sizes, GROUP, ROWS)
+    if rows.begin >= rows.end:
+        return
+    q_tile = load(q, sequence.batch, rows.token, rows.head, rows.valid, DIM)  # [ROWS, DIM]
+    dout_tile = load(dout, sequence.batch, rows.token, rows.head, rows.valid, V_DIM)  # [ROWS, V_DIM]
+    queries = Queries(q_tile, dout_tile, tl.maximum(tl.load(lse + rows.index, rows.valid, 0.0) * LOG2E, NO_PEAK))
+    row_delta = tl.zeros([ROWS], tl.float32)
+    if dlse is not None:
+        row_delta -= tl.load(dlse + rows.index, rows.valid, 0.0)
+    if not TAIL:
+        out_tile = load(out, sequence.batch, rows.token, rows.head, rows.valid, V_DIM)
+        row_delta += tl.sum(out_tile.to(tl.float32) * dout_tile.to(tl.float32), 1)
+    if batching.key_mask is not None and sequence.holes:
+        dq_tile, row_delta = _gradient(
+            queries, row_delta, k, v, batching, sizes, scoring, sequence, rows, DIM, V_DIM, KEYS, TAIL, PRECISION, True
+        )
+    else:
+        dq_tile, row_delta = _gradient(
+            queries, row_delta, k, v, batching, sizes, scoring, sequence, rows, DIM, V_DIM, KEYS, TAIL, PRECISION, False
+        )
+    store(dq, sequence.batch, rows.token, rows.head, rows.valid, dq_tile * scoring.scale, DIM)
+    tl.store(delta + rows.index, row_delta, rows.valid)

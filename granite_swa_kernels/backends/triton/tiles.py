@@ -1,0 +1,163 @@
+"""Loads, stores and scores of tiles."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..common.arguments import View
+from ..common.softmax import HIDDEN, LOG2E
+from ..common.visibility import Batching, Sequence, Sizes, locate, reach, unmasked, visible
+
+
+class Scoring(NamedTuple):
+    """The logit is `scale * x`, with `x = q . k`, times `gain` if given, through tanh if `capped` is given.
+
+    `scale` is positive, so a row's largest `x` is its largest logit and one fused multiply-add serves each exponent.
+    """
+
+    scale: tl.tensor
+    gain: tl.tensor
+    capped: tl.tensor
+    dropout_p: tl.tensor
+    seed: tl.tensor
+
+
+class Rows(NamedTuple):
+    """A tile of queries: consecutive (token, head of the group) pairs, so the whole group shares each load of K."""
+
+    token: tl.tensor  # [ROWS]
+    head: tl.tensor  # [ROWS]
+    valid: tl.tensor  # [ROWS]
+    index: tl.tensor  # [ROWS], into the LSE
+    begin: tl.tensor  # the tokens that the tile touches
+    end: tl.tensor
+    start: tl.tensor  # the keys that they see
+    stop: tl.tensor
+    kv_head: tl.tensor
+
+
+class Keys(NamedTuple):
+    """A tile of keys. Those not shown may hold NaN in memory, and are zero here."""
+
+    position: tl.tensor  # [KEYS]
+    shown: tl.tensor  # [KEYS]
+    k: tl.tensor  # [KEYS, DIM]
+    v: tl.tensor  # [KEYS, V_DIM]
+
+
+@triton.jit
+def query_tile(batching: Batching, sizes: Sizes, GROUP: tl.constexpr, ROWS: tl.constexpr) -> tuple[Sequence, Rows]:
+    """This block's queries. Blocks go backwards through the tokens, so the longest causal rows start first."""
+    block = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = block % sizes.heads
+    sequence, tile = locate(batching, sizes, block // sizes.heads, GROUP, ROWS, False)
+    row = tile * ROWS + tl.arange(0, ROWS)
+    token = sequence.queries.begin + row // GROUP
+    head = kv_head * GROUP + row % GROUP
+    begin = sequence.queries.begin + tile * ROWS // GROUP
+    end = tl.minimum(sequence.queries.begin + (tile * ROWS + ROWS - 1) // GROUP + 1, sequence.queries.end)
+    start, stop = reach(sequence.keys, begin, end)
+    index = (sequence.batch.to(tl.int64) * sizes.heads * GROUP + head) * sizes.q_len + token
+    return sequence, Rows(token, head, token < end, index, begin, end, start, stop, kv_head)
+
+
+@triton.constexpr_function
+def padded(dim: int) -> int:
+    return max(16, 1 << (dim - 1).bit_length())
+
+
+@triton.jit
+def _address(
+    x: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    row = batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + token.to(tl.int64) * x.token
+    column = tl.arange(0, padded(DIM))[None, :]
+    mask = valid[:, None]
+    if padded(DIM) != DIM:
+        mask &= column < DIM
+    return x.data + tl.multiple_of(row, 8)[:, None] + column, mask
+
+
+@triton.jit
+def load(
+    x: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """`[tokens, DIM]`, widened to a power of two. Rows that are not `valid` are zero."""
+    pointers, mask = _address(x, batch, token, head, valid, DIM)
+    return tl.load(pointers, mask, 0.0)
+
+
+@triton.jit
+def store(
+    x: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor, tile: tl.tensor, DIM: tl.constexpr
+) -> None:
+    pointers, mask = _address(x, batch, token, head, valid, DIM)
+    tl.store(pointers, tile.to(x.data.dtype.element_ty), mask)
+
+
+@triton.jit
+def load_keys(
+    k: View,
+    v: View,
+    batching: Batching,
+    sizes: Sizes,
+    sequence: Sequence,
+    rows: Rows,
+    first: tl.tensor,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    HOLES: tl.constexpr,
+) -> Keys:
+    keys = first + tl.arange(0, KEYS)
+    shown = keys < rows.stop
+    if HOLES:
+        shown = unmasked(batching, sizes, sequence.batch, keys, shown)
+    k_tile = load(k, sequence.batch, keys, rows.kv_head, shown, DIM)
+    return Keys(keys, shown, k_tile, load(v, sequence.batch, keys, rows.kv_head, shown, V_DIM))
+
+
+@triton.jit
+def hide(
+    x: tl.tensor, sequence: Sequence, rows: Rows, keys: Keys, HOLES: tl.constexpr
+) -> tl.tensor:
+    mask = visible(sequence.keys, rows.token[:, None], keys.position[None, :])
+    if HOLES:
+        mask &= keys.shown[None, :]
+    return tl.where(mask, x, HIDDEN)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero, where the closed form cancels, the Taylor series is exact to float32."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.09, series, 1 - 2 / (tl.exp2(2 * LOG2E * x) + 1))
+
+
+@triton.jit
+def scores(a: tl.tensor, b: tl.tensor, scoring: Scoring, PRECISION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """`x` for each row of `a` against each row of `b`, and its derivative by the dot product."""
+    x = tl.dot(a, tl.trans(b), input_precision=PRECISION)
+    slope = 1.0
+    if scoring.gain is not None:
+        x *= scoring.gain
+        slope = scoring.gain
+    if scoring.capped is not None:
+        x = _tanh(x)
+        slope = slope * (1 - x * x)
+    return x, slope
+
+
+@triton.jit
+def dropout(x: tl.tensor, scoring: Scoring, row: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Drops the same elements whatever the tiling: Philox keys each row, and a cheap hash of the key slot does the rest."""
+    if scoring.dropout_p is not None:
+        first, second, _, _ = tl.randint4x(tl.load(scoring.seed), row)
+        bits = (key.to(tl.uint32) ^ first.to(tl.uint32)) * 0x9E3779B1
+        bits = (bits ^ (bits >> 16) ^ second.to(tl.uint32)) * 0x85EBCA6B
+        bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+        keep = bits >> 8 >= (scoring.dropout_p * 2**24).to(tl.uint32)
+        x = tl.where(keep, x * (1 / (1 - scoring.dropout_p)), 0.0)
+    return x

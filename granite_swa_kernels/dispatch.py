@@ -1,0 +1,57 @@
+"""Which backend runs a problem, and why another was refused."""
+
+import functools
+import importlib
+from typing import Literal, cast
+
+import torch
+
+from .backends import device, tables
+from .backends.problem import Backend, Problem
+
+BACKENDS = ("eager", "triton")
+Pass = Literal["forward", "backward"]
+
+
+@functools.cache
+def load(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f".backends.{name}", __package__))
+
+
+def unavailable(name: str) -> str | None:
+    """Why the backend cannot run on this machine's current device, or None if it can."""
+    if name == "eager":
+        return None
+    try:
+        capability = device.current().capability
+    except device.NoDeviceError as error:
+        return str(error)
+    if capability == device.INTERPRETER:
+        return None if name == "triton" else "Triton's interpreter cannot run Gluon"
+    if name == "hopper" and capability != 90:
+        return f"it needs sm_90, and this GPU is sm_{capability}"
+    return f"it needs sm_80 or newer, and this GPU is sm_{capability}" if capability < 80 else None
+
+
+def refusal(name: str, problem: Problem) -> str | None:
+    """Why the backend cannot run this problem on the current device, or None if it can."""
+    if name != "eager" and (reason := unavailable(name) or device.current().refusal(problem.q)):
+        return reason
+    return load(name).refusal(problem)
+
+
+def choose(problem: Problem, requested: str, which: Pass) -> str:
+    """The name of the backend for one pass. A named backend is returned or refused, never replaced."""
+    if requested == "auto" and not problem.q.is_cuda:
+        return "eager"
+    if requested != "auto" and requested not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(map(repr, ('auto', *BACKENDS)))}, got {requested!r}")
+    with torch.cuda.device_of(problem.q):
+        if requested == "auto":
+            if refusal("triton", problem):
+                return "eager"
+            preferred: str = tables.entry(problem)[which]
+            return "triton" if preferred == "triton" or refusal(preferred, problem) else preferred
+        if reason := refusal(requested, problem):
+            raise RuntimeError(f"backend={requested!r} cannot run this call: {reason}")
+    return requested
