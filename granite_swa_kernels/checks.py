@@ -1,6 +1,7 @@
 """Turns the ops' arguments into a `Problem`, or raises an error that names the argument and its values."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ def checked_problem(
     _check_qkv(q, k, v, packed)
     device = q.device
     if sinks is not None:
-        check_sinks(sinks, q.shape[-2], device)
+        _check_sinks(sinks, q.shape[-2], device)
     if packed:
         _check_packing(cu_seqlens_q, cu_seqlens_k, device)
         if key_mask is not None or q_offsets is not None or q_offset is not None:
@@ -73,6 +74,32 @@ def checked_problem(
     )
 
 
+def check_results(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None) -> None:
+    """Checks what the backward pass is given beside the problem."""
+    q = problem.q
+    shapes = ((*q.shape[:-1], problem.v.shape[-1]),)
+    check_tensor("out", out, (q.dtype,), q.device, shapes)
+    check_tensor("dout", dout, (q.dtype,), q.device, shapes)
+    _check_lse("lse", lse, out)
+    if dlse is not None:
+        _check_lse("dlse", dlse, out)
+
+
+def check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | None) -> None:
+    """Checks the arguments of `merge_attention`."""
+    if not outs or len(outs) != len(lses):
+        raise ValueError(f"outs and lses must be of equal length, at least 1, got {len(outs)} and {len(lses)}")
+    first = outs[0]
+    check_tensor("outs[0]", first, FLOATS, first.device)
+    if first.ndim not in (3, 4):
+        raise ValueError(f"outs[0] must be [batch, tokens, heads, head dim] or packed, got shape {list(first.shape)}")
+    for index, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+        check_tensor(f"outs[{index}]", out, (first.dtype,), first.device, (first.shape,))
+        _check_lse(f"lses[{index}]", lse, out)
+    if sinks is not None:
+        _check_sinks(sinks, first.shape[-2], first.device)
+
+
 def check_tensor(
     name: str,
     tensor: Tensor,
@@ -90,10 +117,15 @@ def check_tensor(
         raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
 
 
-def check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
+def _check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
     check_tensor("sinks", sinks, FLOATS, device)
     if sinks.shape != (heads,):
         raise ValueError(f"sinks must have shape [{heads}], one for each query head, got {list(sinks.shape)}")
+
+
+def _check_lse(name: str, lse: Tensor, out: Tensor) -> None:
+    *batch, tokens, heads, _ = out.shape
+    check_tensor(name, lse, (torch.promote_types(out.dtype, torch.float32),), out.device, ((*batch, heads, tokens),))
 
 
 def _check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:

@@ -1,14 +1,18 @@
-"""`torch.ops.granite_swa.*`: schemas, fake tensors, autograd and autocast."""
+"""`torch.ops.granite_swa.*`: schemas, fake tensors, autograd, autocast and FLOP formulas."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from . import dispatch
 from .backends.problem import Gradients, empty_results
-from .checks import check_tensor, checked_problem
+from .checks import check_results, checked_problem
+from .flops import backward_flops, forward_flops
+from .merge import merge
 
 # The arguments of `checked_problem`, then the backend's name.
 _ARGUMENTS = (
@@ -25,8 +29,13 @@ _library.define(
     " -> (Tensor, Tensor, Tensor, Tensor)",
     tags=[torch.Tag.pt2_compliant_tag],
 )
+_library.define(
+    "merge_attention(Tensor[] outs, Tensor[] lses, Tensor? sinks) -> (Tensor, Tensor)",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
 attention = torch.ops.granite_swa.attention.default
 attention_backward = torch.ops.granite_swa.attention_backward.default
+merge_attention = torch.ops.granite_swa.merge_attention.default
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -44,13 +53,7 @@ def _forward_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _backward(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
     problem = checked_problem(*arguments[:-1])
-    q = problem.q
-    *batch, tokens, heads, _ = q.shape
-    for name, tensor in (("out", out), ("dout", dout)):
-        check_tensor(name, tensor, (q.dtype,), q.device, ((*batch, tokens, heads, problem.v.shape[-1]),))
-    for name, rows in (("lse", lse), ("dlse", dlse)):
-        if rows is not None:
-            check_tensor(name, rows, (torch.promote_types(q.dtype, torch.float32),), q.device, ((*batch, heads, tokens),))
+    check_results(problem, out, lse, dout, dlse)
     backend = dispatch.load(dispatch.choose(problem, arguments[-1], "backward"))
     grads = Gradients.empty(*arguments[:4])
     backend.backward(problem, out, lse, dout, dlse, grads)
@@ -78,19 +81,36 @@ def _second_gradients(ctx: Any, *grads: Tensor) -> None:
     raise NotImplementedError("granite_swa attention has no second derivative")
 
 
-def _autocast(device_type: str, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _forward_autocast(device_type: str, *arguments: Any) -> Any:
     """Casts q, k and v alone: `torch.library.register_autocast` would round the sinks too, and to one fixed dtype."""
     dtype = torch.get_autocast_dtype(device_type)
     qkv = [x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in arguments[:3]]
+    return _without_autocast(device_type, attention, *qkv, *arguments[3:])
+
+
+def _without_autocast(device_type: str, op: Callable[..., Any], *arguments: Any) -> Any:
+    """Autocast would otherwise reach inside the op, and round the eager backend's float32 products."""
     with torch.autocast(device_type, enabled=False):
-        return attention(*qkv, *arguments[3:])
+        return op(*arguments)
 
 
-_library.impl("attention", _forward, "CompositeExplicitAutograd")
-_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-_library.impl("attention", partial(_autocast, "cpu"), "AutocastCPU")
-_library.impl("attention", partial(_autocast, "cuda"), "AutocastCUDA")
+def _forward_flops(*arguments: Any, out_val: Any) -> int:
+    return forward_flops(checked_problem(*arguments[:-1]))
+
+
+def _backward_flops(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any, out_val: Any) -> int:
+    return backward_flops(checked_problem(*arguments[:-1]))
+
+
+_library.impl(attention, _forward, "CompositeExplicitAutograd")
+_library.impl(attention_backward, _backward, "CompositeExplicitAutograd")
+_library.impl(merge_attention, merge, "CompositeImplicitAutograd")
+for _device_type, _key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
+    _library.impl(attention, partial(_forward_autocast, _device_type), _key)
+    _library.impl(attention_backward, partial(_without_autocast, _device_type, attention_backward), _key)
 torch.library.register_fake(attention, _forward_fake, lib=_library)
 torch.library.register_fake(attention_backward, _backward_fake, lib=_library)
 torch.library.register_autograd(attention, _gradients, setup_context=_save, lib=_library)
 torch.library.register_autograd(attention_backward, _second_gradients, lib=_library)
+register_flop_formula(torch.ops.granite_swa.attention, get_raw=True)(_forward_flops)
+register_flop_formula(torch.ops.granite_swa.attention_backward, get_raw=True)(_backward_flops)

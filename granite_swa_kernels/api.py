@@ -1,0 +1,247 @@
+"""The public functions: their documentation, and the checks of Python values that the ops' schemas cannot make."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, Literal, TypedDict, overload
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from . import ops
+from .backends.problem import UNBOUNDED
+
+
+class _Options(TypedDict, total=False):
+    window: int | None
+    scale: float | None
+    causal: bool
+    dropout_p: float
+    softcap: float | None
+    backend: str
+
+
+class _DenseOptions(_Options, total=False):
+    key_mask: Tensor | None
+    q_offset: int | Tensor | None
+
+
+class _PackedOptions(_Options, total=False):
+    max_seqlen_q: int | None
+    max_seqlen_k: int | None
+
+
+# fmt: off
+@overload
+def attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, *,
+              return_lse: Literal[False] = False, **options: Unpack[_DenseOptions]) -> Tensor: ...
+@overload
+def attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, *,
+              return_lse: Literal[True], **options: Unpack[_DenseOptions]) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, *,
+              return_lse: bool, **options: Unpack[_DenseOptions]) -> Tensor | tuple[Tensor, Tensor]: ...
+# fmt: on
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    key_mask: Tensor | None = None,
+    q_offset: int | Tensor | None = None,
+    dropout_p: float = 0.0,
+    softcap: float | None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention with a sink for each head, over a sliding window or all earlier keys.
+
+    For a query of head `h`, with `x_j = scale * q . k_j` over the keys `j` that it sees:
+
+        lse = log(sum_j exp(x_j) + exp(sinks[h]))        out = sum_j exp(x_j - lse) * v_j
+
+    A query that sees no key gives `out = 0` and `lse = sinks[h]`. Slots of k and v that no query sees may hold NaN.
+
+    Args:
+        q: `[B, Sq, Hq, D]`, with any strides. Head dims are multiples of 8 up to 256.
+        k: `[B, Sk, Hkv, D]`, where `Hkv` divides `Hq`.
+        v: `[B, Sk, Hkv, Dv]`.
+        sinks: `[Hq]`, any float dtype, not multiplied by `scale`. `None` and `-inf` mean no sink.
+        window: The query at slot `i` sees slot `j` if `0 <= i - j < window`. `None` sets no limit.
+        scale: Defaults to `D ** -0.5`. GraniteSWA uses `1 / D`.
+        causal: If false, the rule is `|i - j| < window`.
+        key_mask: `[B, Sk]` bool, false for keys to hide. The window still counts their slots.
+        q_offset: The slot of query row 0: an int, or an integer tensor on q's device, 0-d or `[B]`.
+            Defaults to `Sk - Sq`.
+        dropout_p: The chance of dropping each weight, applied whenever it is not 0. It leaves `lse` as it is.
+        softcap: Replaces `x_j` by `softcap * tanh(x_j / softcap)`.
+        return_lse: Also return `lse`.
+        backend: `"auto"`, or the name of a backend, which then runs or raises with the reason.
+
+    Returns:
+        `out`, `[B, Sq, Hq, Dv]` in q's dtype, or `(out, lse)`. `lse` is `[B, Hq, Sq]` in float32 (float64 for float64
+        inputs). Both are differentiable with respect to q, k, v and sinks.
+    """
+    results = _run(q, k, v, sinks, key_mask, q_offset, None, None, window, scale, causal, dropout_p, softcap, backend)
+    return results if return_lse else results[0]
+
+
+# fmt: off
+@overload
+def attention_varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+                     sinks: Tensor | None = None, *,
+                     return_lse: Literal[False] = False, **options: Unpack[_PackedOptions]) -> Tensor: ...
+@overload
+def attention_varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+                     sinks: Tensor | None = None, *,
+                     return_lse: Literal[True], **options: Unpack[_PackedOptions]) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention_varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+                     sinks: Tensor | None = None, *,
+                     return_lse: bool, **options: Unpack[_PackedOptions]) -> Tensor | tuple[Tensor, Tensor]: ...
+# fmt: on
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    dropout_p: float = 0.0,
+    softcap: float | None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` over sequences packed end to end. In each, the last query sits at the last key.
+
+    Args:
+        q: `[total_q, Hq, D]`.
+        k: `[total_k, Hkv, D]`.
+        v: `[total_k, Hkv, Dv]`.
+        cu_seqlens_q: `[N + 1]`, int32 or int64, on q's device. Sequence `n` has the rows from entry `n` up to entry
+            `n + 1`. Entries must not decrease, which is not checked, and are clamped to `[0, total_q]`. Rows in no
+            sequence see no key.
+        cu_seqlens_k: The same for k and v.
+        max_seqlen_q: Accepted and ignored: no kernel needs it.
+        max_seqlen_k: Likewise.
+
+    The other arguments are those of `attention`.
+
+    Returns:
+        `out`, `[total_q, Hq, Dv]`, or `(out, lse)` with `lse` of shape `[Hq, total_q]`.
+    """
+    _require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    results = _run(
+        q, k, v, sinks, None, None, cu_seqlens_q, cu_seqlens_k, window, scale, causal, dropout_p, softcap, backend
+    )
+    return results if return_lse else results[0]
+
+
+def merge_attention(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Combines the results of the same queries over disjoint sets of keys, and counts the sink once.
+
+    Args:
+        outs: Each part's `out`, dense or packed, computed without sinks.
+        lses: Each part's `lse`. Where it is `-inf`, that part's `out` is ignored.
+        sinks: As in `attention`.
+
+    Returns:
+        The `(out, lse)` of attention over all the keys. Both are differentiable.
+    """
+    for name, parts in (("outs", outs), ("lses", lses)):
+        if not isinstance(parts, (list, tuple)):
+            raise TypeError(f"{name} must be a list or tuple of tensors, got {type(parts).__name__}")
+        _require_tensors(**{f"{name}[{index}]": part for index, part in enumerate(parts)})
+    if sinks is not None:
+        _require_tensors(sinks=sinks)
+    results: tuple[Tensor, Tensor] = ops.merge_attention(outs, lses, sinks)
+    return results
+
+
+def _run(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    key_mask: Tensor | None,
+    q_offset: int | Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    window: int | None,
+    scale: float | None,
+    causal: bool,
+    dropout_p: float,
+    softcap: float | None,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    _require_tensors(q=q, k=k, v=v)
+    if sinks is not None:
+        _require_tensors(sinks=sinks)
+    if key_mask is not None:
+        _require_tensors(key_mask=key_mask)
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal must be True or False, got {causal!r}")
+    if not isinstance(backend, str):
+        raise TypeError(f"backend must be a string, got {backend!r}")
+
+    left = None
+    if window is not None:
+        window = _integer("window", window)
+        if window < 1:
+            raise ValueError(f"window counts the query's own key, so it must be at least 1, or None, got {window}")
+        left = min(window - 1, UNBOUNDED)
+    offsets = None
+    if isinstance(q_offset, Tensor):
+        offsets, q_offset = q_offset, None
+    dropout_p = _number("dropout_p", dropout_p)
+    results: tuple[Tensor, Tensor] = ops.attention(
+        q,
+        k,
+        v,
+        sinks,
+        key_mask,
+        offsets,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        torch.randint(2**62, (), device=q.device) if dropout_p else None,
+        None if q_offset is None else _integer("q_offset", q_offset),
+        left,
+        0 if causal else left,
+        None if scale is None else _number("scale", scale),
+        dropout_p,
+        None if softcap is None else _number("softcap", softcap),
+        backend,
+    )
+    return results
+
+
+def _require_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def _integer(name: str, value: Any) -> Any:
+    """An int, symbolic if it came that way. NumPy's integers are converted."""
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def _number(name: str, value: Any) -> float:
+    """A tensor is refused: reading it would wait for its device, and it would get no gradient."""
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return float(value)
