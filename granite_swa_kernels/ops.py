@@ -64,17 +64,34 @@ def _backward_fake(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, 
     return tuple(Gradients.empty(*arguments[:4]))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_TENSORS])
-    ctx.options = inputs[_TENSORS:]
-    ctx.set_materialize_grads(False)
+class _Attention(torch.autograd.Function):
+    """`torch.library.register_autograd` takes time quadratic in an op's arguments: here 60 us on every call."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        results = _below_autograd(*arguments)
+        ctx.save_for_backward(*results, *arguments[:_TENSORS])
+        ctx.options = arguments[_TENSORS:]
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        dout = torch.zeros_like(out) if dout is None else dout
+        dq, dk, dv, dsinks = attention_backward(out, lse, dout, dlse, *tensors, *ctx.options)
+        return dq, dk, dv, None if tensors[3] is None else dsinks, *[None] * (_TENSORS - 4 + len(ctx.options))
 
 
-def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    out, lse, *tensors = ctx.saved_tensors
-    dout = torch.zeros_like(out) if dout is None else dout
-    dq, dk, dv, dsinks = attention_backward(out, lse, dout, dlse, *tensors, *ctx.options)
-    return dq, dk, dv, None if tensors[3] is None else dsinks, *[None] * (_TENSORS - 4 + len(ctx.options))
+def _forward_autograd(*arguments: Any) -> Any:
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arguments[:4]):
+        return _Attention.apply(*arguments)
+    return _below_autograd(*arguments)
+
+
+def _below_autograd(*arguments: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return attention(*arguments)
 
 
 def _second_gradients(ctx: Any, *grads: Tensor) -> None:
@@ -105,12 +122,12 @@ def _backward_flops(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None,
 _library.impl(attention, _forward, "CompositeExplicitAutograd")
 _library.impl(attention_backward, _backward, "CompositeExplicitAutograd")
 _library.impl(merge_attention, merge, "CompositeImplicitAutograd")
+_library.impl(attention, _forward_autograd, "Autograd")
 for _device_type, _key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
     _library.impl(attention, partial(_forward_autocast, _device_type), _key)
     _library.impl(attention_backward, partial(_without_autocast, _device_type, attention_backward), _key)
 torch.library.register_fake(attention, _forward_fake, lib=_library)
 torch.library.register_fake(attention_backward, _backward_fake, lib=_library)
-torch.library.register_autograd(attention, _gradients, setup_context=_save, lib=_library)
 torch.library.register_autograd(attention_backward, _second_gradients, lib=_library)
 register_flop_formula(torch.ops.granite_swa.attention, get_raw=True)(_forward_flops)
 register_flop_formula(torch.ops.granite_swa.attention_backward, get_raw=True)(_backward_flops)
