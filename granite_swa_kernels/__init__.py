@@ -1,0 +1,22 @@
+"""Fused sliding-window and full attention with sinks, for GraniteSWA models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .api import attention, attention_varlen, merge_attention
+
+if TYPE_CHECKING:
+    from .hf import GraniteSWAConfig as GraniteSWAConfig
+    from .hf import GraniteSWAForCausalLM as GraniteSWAForCausalLM
+    from .hf import GraniteSWAModel as GraniteSWAModel
+
+__version__ = "0.1.0"
+# The wrappers are left out, so that `import *` works without transformers.
+__all__ = ["attention", "attention_varlen", "merge_attention"]
+_WRAPPERS = ("GraniteSWAConfig", "GraniteSWAForCausalLM", "GraniteSWAModel")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _WRAPPERS:
+        return getattr(importlib.import_module(".hf", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

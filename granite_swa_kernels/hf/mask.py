@@ -1,0 +1,154 @@
+"""The mask function: it describes which keys a layer's queries see, in memory linear in length."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.masking_utils import prepare_padding_mask
+from transformers.utils.import_utils import is_tracing
+
+from .packing import boundaries, find_documents, require
+
+# Words in `config.layer_types` that name layers whose keys are chosen by content, not by position.
+_SELECTED_KEYS = {"compressed": "compressed keys", "sparse": "top-k key indices", "indexed": "top-k key indices"}
+_OVERLAY = (
+    "granite_swa does not support or_mask_function, and_mask_function or block_sequence_ids; "
+    'pass a 4D attention_mask or use attn_implementation="eager"'
+)
+
+
+@dataclass
+class Mask:
+    """What the layers of one type share in one forward."""
+
+    causal: bool
+    window: int | None
+    q_offset: int | Tensor  # the key slot of the first query
+    kv_length: int
+    kv_offset: int  # tokens that have left the cache
+    key_mask: Tensor | None  # [B, kv_length]
+    first: bool | Tensor  # whether the queries are all the tokens so far
+    starts: Tensor | None  # [B, S - 1], where transformers itself keeps documents apart
+    found: list[Tensor | None] = field(default_factory=list)  # `documents`' answer, shared by the copies from `to`
+
+    # transformers converts 2D masks, and hands any other back to the mask function.
+    ndim: ClassVar[int] = 4
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Mask":
+        moved: dict[str, Any] = {
+            name: x.to(device, non_blocking=non_blocking) for name, x in vars(self).items() if isinstance(x, Tensor)
+        }
+        return replace(self, **moved)
+
+    def documents(self, batch: int, tokens: int, options: Mapping[str, Any]) -> Tensor | None:
+        """`cu_seqlens` if the batch is packed. Reads from the device on the first call at most."""
+        if options.get("cu_seq_lens_q") is not None:
+            if self.first is not True:
+                raise NotImplementedError("granite_swa supports cu_seq_lens_q only with no cache or a new one")
+            if self.key_mask is None:
+                return find_documents(batch, tokens, None, options)
+        if self.first is False:
+            return None
+        if self.starts is not None and is_tracing(self.starts):
+            return boundaries(self.starts)
+        if self.found:
+            return self.found[0]
+        real = None if self.key_mask is None else self.key_mask[:, :tokens]
+        documents = find_documents(batch, tokens, real, options, self.first)
+        if not is_tracing():
+            self.found.append(documents)
+        return documents
+
+    def dense(self, batch: int, tokens: int, documents: Tensor | None, device: torch.device) -> Tensor:
+        """The same mask as a bool tensor [B, 1, S, kv_length], for callers who ask for the attention weights."""
+        rows, slots = torch.arange(tokens, device=device), torch.arange(self.kv_length, device=device)
+        distance = (rows + self.q_offset)[:, None] - slots
+        visible = torch.ones(batch, tokens, self.kv_length, dtype=torch.bool, device=device)
+        if self.causal:
+            visible &= distance >= 0
+        if self.window is not None:
+            visible &= distance.abs() < self.window
+        if self.key_mask is not None:
+            visible &= self.key_mask[:, None]
+        if documents is not None:
+            document = torch.bucketize(torch.arange(batch * tokens, device=device), documents, right=True)
+            visible[..., :tokens] &= document.view(batch, tokens, 1) == document.view(batch, 1, tokens)
+        return visible[:, None]
+
+
+def build_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    *,
+    q_offset: int | Tensor,
+    kv_offset: int,
+    mask_function: Callable[..., Tensor],
+    attention_mask: Tensor | Mask | None,
+    config: PreTrainedConfig,
+    device: torch.device,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    allow_is_causal_skip: bool = True,
+    allow_is_bidirectional_skip: bool | None = None,
+    **unused: Any,
+) -> Mask:
+    """Registered with `AttentionMaskInterface`, which calls it once for each layer type before the layers run."""
+    if isinstance(attention_mask, Mask):
+        return attention_mask
+    _refuse_other_patterns(config, mask_function, local_size, use_vmap)
+    if attention_mask is not None and attention_mask.ndim != 2:
+        raise ValueError(f"attention_mask must have 2 or 4 dimensions, got shape {list(attention_mask.shape)}")
+
+    causal = allow_is_bidirectional_skip is None  # only the builders of bidirectional masks pass it
+    window = local_size if causal or local_size is None else local_size + 1
+    key_mask = prepare_padding_mask(attention_mask, kv_length, kv_offset)  # type: ignore[arg-type]
+    if key_mask is not None:
+        key_mask = key_mask[:, kv_offset : kv_offset + kv_length]
+
+    # A static cache counts its tokens on the device. Decoding never reads that count.
+    if isinstance(q_offset, Tensor) and q_length > 1 and not is_tracing(q_offset):
+        q_offset = int(q_offset)
+    first: bool | Tensor = False
+    if causal or kv_length == q_length:
+        if isinstance(q_offset, Tensor):
+            first = q_length > 1 and q_offset == 0
+        elif q_offset == 0:
+            first = True
+
+    # transformers withdraws its permission to skip the mask when it folds documents into `mask_function`.
+    starts = None
+    plain = allow_is_causal_skip if causal else allow_is_bidirectional_skip
+    if not plain and first is True and key_mask is None and q_length > 1 and window != 1:
+        starts = _document_starts(mask_function, batch_size, q_length, causal, device)
+    found: list[Tensor | None] = [] if starts is None or is_tracing(starts) else [boundaries(starts)]
+
+    # The subtraction also copies a tensor offset, which the cache advances in place before attention runs.
+    return Mask(causal, window, q_offset - kv_offset, kv_length, kv_offset, key_mask, first, starts, found)
+
+
+def _refuse_other_patterns(
+    config: PreTrainedConfig, mask_function: Callable[..., Tensor], local_size: int | None, use_vmap: bool
+) -> None:
+    if use_vmap or mask_function.__name__ == "or_mask":
+        raise NotImplementedError(_OVERLAY)
+    if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
+        raise NotImplementedError(f"granite_swa does not support chunked attention (attention_chunk_size={local_size})")
+    for layer_type in sorted(set(getattr(config, "layer_types", None) or ())):
+        for word, cause in _SELECTED_KEYS.items():
+            if word in layer_type:
+                raise NotImplementedError(f"granite_swa does not support {cause}, which {layer_type} layers use")
+
+
+def _document_starts(
+    mask_function: Callable[..., Tensor], batch: int, tokens: int, causal: bool, device: torch.device
+) -> Tensor:
+    """A token that does not see the one before it begins a document."""
+    rows, later = torch.arange(batch, device=device)[:, None], torch.arange(1, tokens, device=device)[None]
+    head = rows.new_zeros(())
+    if causal:
+        require(~mask_function(rows, head, later - 1, later).any(), _OVERLAY)
+    return ~mask_function(rows, head, later, later - 1).expand(batch, -1)

@@ -1,0 +1,95 @@
+"""`enable`, and transformers' GraniteSWA classes with it applied.
+
+The classes keep their parents' names: transformers saves the name in `config.architectures` and picks the loss by it.
+"""
+
+from typing import Any, TypeVar
+
+import transformers
+from huggingface_hub.dataclasses import strict
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils.import_utils import is_tracing
+
+from .layer import DOCUMENTS
+from .mask import Mask
+from .packing import find_documents
+
+NAME = "granite_swa"
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def enable(model: Model) -> Model:
+    """Switches one loaded transformers model, or a module that wraps one, to the fused attention. Returns it."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"enable needs a transformers model, got {type(model).__name__}")
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    if not parts:
+        raise TypeError(f"enable needs a transformers model, and {type(model).__name__} holds none")
+    outer = parts[0]
+    outer.set_attn_implementation(NAME)
+    if outer.config._attn_implementation != NAME:
+        raise ValueError(f"{type(outer).__name__} does not use transformers' attention interface")
+    if _find_documents_early not in outer.base_model._forward_pre_hooks.values():
+        outer.base_model.register_forward_pre_hook(_find_documents_early, with_kwargs=True)
+    return model
+
+
+def _find_documents_early(
+    model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """Looks for packing before the layers run, so that none of them has to read from the device.
+
+    The mask function cannot, because it is not given `position_ids`. Whatever is skipped here is left to the mask.
+    """
+    inputs = args[0] if args else kwargs.get("input_ids")
+    inputs = kwargs.get("inputs_embeds") if inputs is None else inputs
+    if model.config._attn_implementation != NAME or inputs is None or len(args) > 1:
+        return None
+    if kwargs.get("position_ids") is None and kwargs.get("cu_seq_lens_q") is None:
+        return args, {**kwargs, DOCUMENTS: None}
+    if is_tracing(inputs):
+        return None
+    batch, tokens = inputs.shape[:2]
+    given = kwargs.get("attention_mask")
+    if given is None or (isinstance(given, Tensor) and given.shape == (batch, tokens)):
+        return args, {**kwargs, DOCUMENTS: find_documents(batch, tokens, given, kwargs)}
+    for mask in given.values() if isinstance(given, dict) else (given,):
+        if isinstance(mask, Mask):  # `generate` builds the masks of a static cache itself
+            mask.documents(batch, tokens, kwargs)
+    return None
+
+
+@strict
+class GraniteSWAConfig(transformers.GraniteSWAConfig):
+    """transformers' `GraniteSWAConfig`, with `attn_implementation="granite_swa"` as the default."""
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        super().__post_init__(**kwargs)
+        _default_to_fused(self)
+
+
+class _Fused(PreTrainedModel):
+    def __init__(self, config: transformers.GraniteSWAConfig) -> None:
+        _default_to_fused(config)
+        super().__init__(config)
+        if config._attn_implementation == NAME:
+            enable(self)
+
+
+class GraniteSWAModel(_Fused, transformers.GraniteSWAModel):
+    """transformers' `GraniteSWAModel`, enabled unless another `attn_implementation` is asked for."""
+
+    config: GraniteSWAConfig
+
+
+class GraniteSWAForCausalLM(_Fused, transformers.GraniteSWAForCausalLM):
+    """transformers' `GraniteSWAForCausalLM`, enabled unless another `attn_implementation` is asked for."""
+
+    config: GraniteSWAConfig
+
+
+def _default_to_fused(config: transformers.GraniteSWAConfig) -> None:
+    # transformers accepts a config with `output_attentions` only under eager.
+    if config._attn_implementation is None and not config.output_attentions:
+        config._attn_implementation = NAME
