@@ -1,0 +1,93 @@
+"""Picks what runs the kernels: a GPU, else the `ptxsim` simulator, else Triton's interpreter.
+
+`GRANITE_SWA_TEST_RUNNER=gpu|ptxsim|interpreter` overrides the choice.
+"""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+SIMULATOR = Path(__file__).parents[2] / "shared" / "ptxsim"
+if SIMULATOR.is_dir():
+    sys.path.append(str(SIMULATOR))
+RUNNER = os.environ.get("GRANITE_SWA_TEST_RUNNER") or (
+    "gpu" if torch.cuda.is_available() else "ptxsim" if importlib.util.find_spec("ptxsim") else "interpreter"
+)
+if RUNNER not in ("gpu", "ptxsim", "interpreter"):
+    raise pytest.UsageError(f"GRANITE_SWA_TEST_RUNNER must be gpu, ptxsim or interpreter, got {RUNNER!r}")
+if RUNNER == "interpreter":
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported, which the package does.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+pytest.register_assert_rewrite("support")
+
+from granite_swa_kernels import dispatch  # noqa: E402
+
+
+def pytest_report_header():
+    return f"kernels run on: {RUNNER}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and RUNNER != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def runner():
+    return RUNNER
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda" if RUNNER == "gpu" else "cpu")
+
+
+@pytest.fixture(scope="session")
+def half():
+    """The 16-bit dtype to test with. The interpreter computes bfloat16 products wrongly."""
+    return torch.float16 if RUNNER == "interpreter" else torch.bfloat16
+
+
+@pytest.fixture
+def kernels():
+    """Makes Triton kernels runnable for one test. Yields the simulator if that is the runner."""
+    triton = pytest.importorskip("triton")
+    if RUNNER == "ptxsim":
+        import ptxsim
+
+        with ptxsim.device("sm_90", sm_count=4) as simulator:
+            yield simulator
+        return
+    if RUNNER == "interpreter" and triton.__version__.startswith("3.6."):
+        numpy = pytest.importorskip("numpy")
+        if numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0":
+            pytest.skip("Triton 3.6's interpreter needs NumPy older than 2.4")
+    yield None
+
+
+@pytest.fixture(params=dispatch.BACKENDS)
+def backend(request):
+    """The name of each backend that the runner can run."""
+    if request.param != "eager":
+        request.getfixturevalue("kernels")
+        if reason := dispatch.unavailable(request.param):
+            pytest.skip(f"{request.param}: {reason}")
+    return request.param
+
+
+@pytest.fixture
+def kernel_backend(backend):
+    """`backend`, for what only the kernels promise."""
+    if backend == "eager":
+        pytest.skip("applies to kernels only")
+    return backend
