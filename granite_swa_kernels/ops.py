@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.utils.flop_counter import register_flop_formula
 
 from . import dispatch
@@ -84,7 +85,10 @@ class _Attention(torch.autograd.Function):
 
 
 def _forward_autograd(*arguments: Any) -> Any:
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arguments[:4]):
+    inputs = [x for x in arguments[:4] if x is not None]
+    if any(unpack_dual(x).tangent is not None for x in inputs):
+        raise NotImplementedError("granite_swa attention has no derivative in forward mode")
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
         return _Attention.apply(*arguments)
     return _below_autograd(*arguments)
 

@@ -120,9 +120,9 @@ class _Work:
 
     def scores(self, q: Tensor, k: Tensor) -> Tensor:
         scale, softcap = self.problem.scale, self.problem.softcap
-        q_flat, k_flat = q.flatten(0, 1), k.flatten(0, 1)
-        scores = q.new_empty(*q.shape[:-1], k.shape[2])
-        scores.flatten(0, 1).baddbmm_(q_flat, k_flat.mT, beta=0, alpha=scale if softcap is None else scale / softcap)
+        alpha = scale if softcap is None else scale / softcap
+        scores = torch.baddbmm(q.new_empty(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=alpha)
+        scores = scores.unflatten(0, q.shape[:2])
         return scores if softcap is None else scores.tanh_().mul_(softcap)
 
     def hide(self, scores: Tensor, span: Span, block: Block) -> Tensor:

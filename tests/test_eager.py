@@ -1,0 +1,92 @@
+"""What the eager backend promises beyond right answers on the shared cases."""
+
+import random
+
+import pytest
+import torch
+from support import attend, packed_call, random_call
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from granite_swa_kernels.backends import eager
+from granite_swa_kernels.backends.problem import Gradients, empty_results
+from granite_swa_kernels.checks import checked_problem
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def run_directly(call, window):
+    """Without the op around it, so that a dispatch mode sees inside."""
+    cu = call.options.get("cu_seqlens_q"), call.options.get("cu_seqlens_k")
+    problem = checked_problem(*call.inputs, None, None, *cu, None, None, window and window - 1, 0, None, 0.0, None)
+    out, lse = empty_results(call.q, call.v)
+    eager.forward(problem, out, lse)
+    eager.backward(problem, out, lse, call.dout, call.dlse, Gradients.empty(*call.inputs))
+
+
+@pytest.mark.parametrize("window", [128, None])
+def test_memory_is_linear_in_length(window):
+    largest = []
+    for tokens in (1024, 4096):
+        with LargestTensor() as mode:
+            run_directly(random_call("cpu", torch.float32, (1, tokens), heads=(2, 1), dim=8), window)
+        largest.append(mode.elements)
+    assert 0 < largest[1] <= 4 * largest[0]
+
+
+@pytest.mark.parametrize(("lengths", "window"), [([2048], 128), ([2048], None), ([128] * 16, None)])
+def test_little_work_goes_to_hidden_scores(lengths, window):
+    call = packed_call("cpu", torch.float32, lengths, dim=8, window=window)
+    with FlopCounterMode(display=False) as useful:
+        call.run("eager")
+    with FlopCounterMode(display=False) as done:
+        run_directly(call, window)
+    assert useful.get_total_flops() <= done.get_total_flops() < 1.3 * useful.get_total_flops()
+
+
+@pytest.mark.parametrize("options", [{"window": 3}, {"causal": False, "softcap": 0.7}, {"dropout_p": 0.3}], ids=str)
+def test_gradcheck(options):
+    def seeded(*inputs):
+        torch.manual_seed(1)
+        return attend(*inputs, backend="eager", **options)
+
+    call = random_call("cpu", torch.float64, (1, 4), (1, 5), heads=(2, 1), dim=8)
+    assert torch.autograd.gradcheck(seeded, [x.double().requires_grad_() for x in call.inputs])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_mix_of_options(seed):
+    """The kernels cannot afford this: each mix would be a compilation."""
+    draw = random.Random(seed)
+
+    def length():
+        return draw.choice([0, 1, 2, 5, 17, 70, 150])
+
+    for _ in range(12):
+        dtype = draw.choice([torch.bfloat16, torch.float16, torch.float32])
+        options = {
+            "heads": draw.choice([(1, 1), (4, 2), (10, 2)]),
+            "dim": draw.choice([8, 32]),
+            "v_dim": draw.choice([8, 32]),
+            "window": draw.choice([None, 1, 2, 7, 40, 128]),
+            "causal": draw.random() < 0.7,
+            "softcap": draw.choice([None, 3.0]),
+        }
+        if draw.random() < 0.4:
+            count = draw.randint(1, 8)
+            q_lengths, k_lengths = ([length() for _ in range(count)] for _ in "qk")
+            call = packed_call("cpu", dtype, q_lengths, draw.choice([None, k_lengths]), after=length(), **options)
+        else:
+            batch, keys = draw.randint(1, 4), length()
+            options["key_mask"] = draw.choice([None, torch.rand(batch, keys) < 0.7])
+            options["q_offset"] = draw.choice([None, draw.randint(-20, 99), 40 * torch.randint(-1, 2, (batch,))])
+            call = random_call("cpu", dtype, (batch, length()), (batch, keys), **options)
+        call.replace(sinks=draw.choice([None, call.sinks])).verify("eager")
