@@ -1,0 +1,110 @@
+"""Measures attention alone: one layer, or a model's stack of them."""
+
+import importlib
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from . import timing
+from .cases import BACKWARD_PASSES, Case
+from .check import check
+from .implementations import Implementation
+from .implementations.fold import Attend
+from .timing import Fields, Run
+
+_built: dict[tuple[str, Case], Attend] = {}
+
+
+def built(implementation: Implementation, case: Case, window: int | None) -> Attend:
+    """The function for the layers with this window. What it compiled stays with it for the life of the process."""
+    key = implementation.name, replace(case, window=window)
+    if key in _built:
+        return _built[key]
+    attend = implementation.build(key[1])
+    if implementation.compiles:  # The others would hold their dense masks.
+        _built[key] = attend
+    return attend
+
+
+class AttentionWork:
+    """One case's inputs, and the measurements on them."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        torch.manual_seed(0)
+        model = case.model
+        q, self.dout, k, v = (
+            torch.randn(*case.shape, heads, model.dim, dtype=case.dtype, device=case.device)
+            for heads in (model.heads, model.heads, model.kv_heads, model.kv_heads)
+        )
+        self.inputs = tuple(x.requires_grad_() for x in (q, k, v, case.sinks()))
+        self._verdicts: dict[tuple[str, bool, bool], Fields] = {}
+
+    def warm(self, implementation: Implementation, pass_: str) -> None:
+        self._call(implementation, pass_, list(set(self.case.windows)))()
+
+    def measure(self, implementation: Implementation, pass_: str, rounds: int) -> Fields:
+        kind, device, windows = self.case.kind, self.case.device, self.case.windows
+        if kind == "count":
+            return self._count(implementation, pass_)
+        if kind == "first-call":
+            first = self._call(implementation, pass_, windows) if pass_ == "backward" else None
+            seconds = timing.once(first or (lambda: self.warm(implementation, pass_)), device)
+            return timing.summary([seconds]) | self._check(implementation, pass_)
+        verdict = self._check(implementation, pass_)
+        run = self._call(implementation, pass_, windows)
+        if kind == "host":
+            return verdict | timing.host_time(run, device, rounds)
+        return verdict | timing.peak_memory(run, device) | timing.device_time(run, device, rounds)
+
+    def _call(self, implementation: Implementation, pass_: str, windows: list[int | None]) -> Run:
+        """One pass through layers with these windows. Every layer reads the same inputs."""
+        by_window = {window: built(implementation, self.case, window) for window in set(windows)}
+        layers = [by_window[window] for window in windows]
+        inputs, dout = self.inputs, self.dout
+        wanted = inputs[:3] if implementation.role == "bare" else inputs
+
+        def forward() -> list[Tensor]:
+            return [layer(*inputs) for layer in layers]
+
+        def backward(outs: list[Tensor], again: bool) -> None:
+            for out in reversed(outs):
+                torch.autograd.grad(out, wanted, dout, retain_graph=again)
+
+        if pass_ == "backward":
+            outs = forward()
+            return lambda: backward(outs, again=True)
+        if pass_ == "both":
+            return lambda: backward(forward(), again=False)
+        return torch.no_grad()(forward) if pass_ == "inference" else forward
+
+    def _check(self, implementation: Implementation, pass_: str) -> Fields:
+        key = implementation.name, pass_ in BACKWARD_PASSES, pass_ != "inference"
+        if key not in self._verdicts:
+            dout, with_sinks = self.dout if key[1] else None, implementation.role != "bare"
+            with torch.set_grad_enabled(key[2]):
+                verdicts = [
+                    check(
+                        replace(self.case, window=w), built(implementation, self.case, w), self.inputs, dout, with_sinks
+                    )
+                    for w in set(self.case.windows)
+                ]
+            self._verdicts[key] = max(verdicts, key=lambda verdict: verdict["status"] != "ok")
+        return self._verdicts[key]
+
+    def _count(self, implementation: Implementation, pass_: str) -> Fields:
+        """What the compiled sm_90 kernels do in the simulator. Work done by torch's own operators is not counted."""
+        with importlib.import_module("ptxsim").device("sm_90") as simulator:
+            verdict = self._check(implementation, pass_)
+            run = self._call(implementation, pass_, self.case.windows)
+            simulator.launches.clear()
+            run()
+        launches, tokens = simulator.launches, self.case.tokens
+        return verdict | {
+            "launches": len(launches),
+            "dram_per_token": sum(x.unique_read_bytes + x.unique_written_bytes for x in launches) // tokens,
+            "l2_per_token": sum(x.read_bytes + x.written_bytes + x.atomic_bytes for x in launches) // tokens,
+            "work_over_useful": round(sum(x.flops.total() for x in launches) / self.case.work(pass_)[0], 2),
+            "spills": sum(x.spills for x in launches),
+        }

@@ -1,0 +1,125 @@
+"""The default sets of rows, most important first, and how selectors change them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from granite_swa_kernels import dispatch
+
+from .cases import MODELS, PASSES, Case
+from .implementations import IMPLEMENTATIONS, Implementation
+
+GROUPS = {"ours": ("ours",), "peers": ("peer",), "bare": ("bare",), "all": ("ours", "peer", "bare")}
+BATCH_TOKENS = {"cuda": 32768, "cpu": 2048}
+
+
+@dataclass(frozen=True)
+class Suite:
+    """A grid of cases. Several grids may share a name."""
+
+    name: str
+    kind: str = "time"
+    models: Sequence[str] = ("2b",)
+    layouts: Sequence[str] = ("dense",)
+    windows: Sequence[int | None] = (128, None)
+    lengths: Sequence[int] = (8192,)
+    batches: Sequence[int | None] = (None,)  # None: as many rows as make up BATCH_TOKENS
+    passes: Sequence[str] = ("forward", "backward", "both")
+    implementations: Sequence[str] = ("auto", "peers")
+    smoke_length: int = 512
+
+
+def _model(name: str, pass_: str, **axes: Any) -> Suite:
+    axes = {"batches": (1,), "implementations": ("auto", "cudnn", "torch-flash", "transformers")} | axes
+    return Suite(name, "model", windows=(128,), passes=(pass_,), **axes)
+
+
+_COMPILED = ("auto", "cudnn", "torch-flash", "flex", "fla")
+# transformers' dense attention takes about a second a row on long inputs, mostly to run out of memory.
+_FUSED = ("auto", *(name for name, x in IMPLEMENTATIONS.items() if x.role == "peer" and x.compiles))
+_APART: dict[str, Any] = {"passes": ("forward", "backward")}
+_GPU_BACKENDS = [backend for backend in dispatch.BACKENDS if backend != "eager"]
+_DECODING = ("auto", "torch-flash", "transformers")
+_ON_CPU: dict[str, Any] = {"models": ("2b-slice",), "lengths": (512,), "implementations": ("auto", "transformers")}
+
+SUITES = {
+    "cuda": (
+        Suite("headline", implementations=("all",)),
+        Suite("host", "host", windows=(128,), lengths=(256,), batches=(1,), passes=("inference", "forward", "both")),
+        Suite("shapes", models=("3b", "gpt-oss"), implementations=_FUSED),
+        Suite("batches", layouts=("padded", "packed"), implementations=_FUSED),
+        Suite("stack", "stack", windows=(128,), passes=("forward", "both"), implementations=_FUSED),
+        _model("train", "train", lengths=(8192, 2048)),
+        _model("generate", "prefill"),
+        _model("generate", "decode", lengths=(2048,), batches=(1, 8), implementations=_DECODING),
+        Suite("wide", windows=(4096,), implementations=_FUSED),
+        Suite("lengths", lengths=(256, 2047, 32768), smoke_length=333, **_APART),
+        Suite("long", windows=(128,), lengths=(131072,), implementations=_FUSED, smoke_length=1024, **_APART),
+        Suite("first-call", "first-call", windows=(128,), implementations=_COMPILED, **_APART),
+        Suite("first-call", "first-call", windows=(None,), implementations=("auto",), **_APART),
+        Suite(
+            "long", windows=(None,), lengths=(131072,), passes=("forward",), implementations=_FUSED, smoke_length=1024
+        ),
+    ),
+    "cpu": (
+        Suite("headline", lengths=(2048,), passes=("inference", "backward", "both"), implementations=("all",)),
+        Suite("shapes", models=("3b", "gpt-oss"), lengths=(1024,), batches=(1,), passes=("inference",)),
+        Suite("batches", layouts=("padded", "packed"), lengths=(1024,), passes=("inference",)),
+        Suite("stack", "stack", windows=(128,), lengths=(512,), batches=(1,), passes=("inference",)),
+        _model("train", "train", **_ON_CPU),
+        _model("generate", "prefill", **_ON_CPU),
+        _model("generate", "decode", **_ON_CPU),
+        Suite("lengths", lengths=(256, 1023, 4096), passes=("inference",), smoke_length=333),
+        Suite("counts", "count", lengths=(1024,), batches=(1,), implementations=_GPU_BACKENDS),
+    ),
+}
+
+
+@dataclass(eq=False)
+class Job:
+    """The rows to measure on one case."""
+
+    suite: str
+    case: Case
+    rows: list[tuple[Implementation, str]]  # each with its pass
+
+
+def plan(device: str, names: Sequence[str] = (), smoke: bool = False, **selectors: Sequence[Any]) -> list[Job]:
+    """The named suites, or all. Each selector replaces the field of `Suite` that has its name."""
+    known = list(dict.fromkeys(suite.name for suite in SUITES[device]))
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"no suite {', '.join(unknown)} on {device}; the suites are {', '.join(known)}")
+    jobs: list[Job] = []
+    for suite in SUITES[device]:
+        if names and suite.name not in names:
+            continue
+        suite = replace(_smoke(suite) if smoke else suite, **selectors)  # type: ignore[arg-type]
+        passes = [pass_ for pass_ in suite.passes if pass_ in PASSES[suite.kind]]
+        implementations = _resolve(suite.implementations, device)
+        for model, layout, length, batch, window in itertools.product(
+            suite.models, suite.layouts, suite.lengths, suite.batches, suite.windows
+        ):
+            batch = batch or max(1, BATCH_TOKENS[device] // length)
+            case = Case(suite.kind, MODELS[model], layout, batch, length, window, device)
+            taken = [row for job in jobs if job.case == case for row in job.rows]
+            if rows := [row for row in itertools.product(implementations, passes) if row not in taken]:
+                jobs.append(Job(suite.name, case, rows))
+    if not jobs:
+        raise ValueError("these selectors leave no row: the chosen suites have none of the chosen passes")
+    return jobs
+
+
+def _smoke(suite: Suite) -> Suite:
+    """One short case of the suite. The headline keeps both windows, since some peers run only one of them."""
+    windows = suite.windows if suite.name == "headline" else suite.windows[:1]
+    batch = 2 if suite.batches == (None,) else 1
+    return replace(suite, models=suite.models[-1:], windows=windows, lengths=(suite.smoke_length,), batches=(batch,))
+
+
+def _resolve(names: Sequence[str], device: str) -> list[Implementation]:
+    return [
+        x
+        for x in IMPLEMENTATIONS.values()
+        if x.name in names or (device in x.devices and any(x.role in GROUPS.get(name, ()) for name in names))
+    ]

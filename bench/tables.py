@@ -1,0 +1,142 @@
+"""Rows as text. Every table is Markdown, aligned so that it also reads well in a terminal."""
+
+from collections.abc import Sequence
+
+from .results import Row, fastest, grouped
+
+_CLOCKS = {"host": "host time a call", "first-call": "first call, compiles included", "count": "counts, not timings"}
+_PASS_NAMES = {"both": "fwd+bwd", "decode": "decode step", "train": "train step"}
+
+
+def label(row: Row) -> str:
+    layout = "" if row["layout"] == "dense" else f" {row['layout']}"
+    window = f"w{row['window']}" if row["window"] else "full"
+    return f"{row['model']} {row['batch']}x{row['length']}{layout} {window}"
+
+
+def pass_name(row: Row) -> str:
+    return _PASS_NAMES.get(row["pass"], str(row["pass"]))
+
+
+def duration(us: float) -> str:
+    value, unit = (us, "us") if us < 999.5 else (us / 1e3, "ms") if us < 999.5e3 else (us / 1e6, "s")
+    return f"{_number(value)} {unit}"
+
+
+def progress(row: Row) -> str:
+    outcome = [duration(row["us"])] if "us" in row else []
+    if row["status"] != "ok" or not outcome:
+        outcome.append(_note(row)[:160] or "counted")
+    return f"{row['suite']}: {label(row)} {pass_name(row)}, {row['impl']}: {'; '.join(outcome)}"
+
+
+def details(rows: Sequence[Row]) -> str:
+    """Every row of one suite."""
+    lines = []
+    for row in (row for group in grouped(rows) for row in group):
+        line = {"Case": label(row), "Pass": pass_name(row), "Implementation": row["impl"]}
+        line |= _counts(row) if row["kind"] == "count" else _figures(row)
+        lines.append(line | {"Note": _note(row)[:100]})
+    return _table(lines)
+
+
+def summary(rows: Sequence[Row]) -> str:
+    """One line for each case and pass of one suite: `auto`, or else our fastest backend, beside the fastest peer."""
+    lines = []
+    for group in grouped(rows):
+        ours = [row for row in group if row["role"] == "ours"]
+        row = (
+            next((row for row in ours if row["impl"] == "auto"), None) or fastest(ours, "ours") or next(iter(ours), {})
+        )
+        peer = fastest(group, "peer")
+        figures = _figures(row)
+        line = {"Case": label(group[0]), "Pass": pass_name(group[0])}
+        line["Ours"] = figures["Time"] if row.get("status") == "ok" else row.get("status", "")
+        line["Backend"] = "" if row.get("impl") == "auto" else row.get("impl", "")
+        line |= {name: figures[name] for name in ("TFLOP/s", "GB/s", "Of floor", "Peak MB")}
+        line["Fastest peer"] = f"{duration(peer['us'])} {peer['impl']}" if peer else "none ran"
+        lines.append(line | {name: figures[name] for name in ("vs peer", "vs any")})
+    return _table(lines)
+
+
+def problems(rows: Sequence[Row]) -> str:
+    """The rows that gave no trusted figure, by cause. Those that an implementation does not cover are left out."""
+    bad = [row for row in rows if row["status"] not in ("ok", "unsupported")]
+    lines = [
+        {"Implementation": row["impl"], "Rows": str(1 + len(more)), "First": f"{label(row)} {pass_name(row)}"}
+        | {"Cause": _note(row)[:160]}
+        for row, *more in grouped(bad, ("impl", "status"))
+    ]
+    return _table(lines) if lines else ""
+
+
+def title(rows: Sequence[Row]) -> str:
+    clock = _CLOCKS.get(rows[0]["kind"])
+    return f"{rows[0]['suite']} ({clock})" if clock else str(rows[0]["suite"])
+
+
+def provenance(rows: Sequence[Row]) -> str:
+    """A line for each run that the rows came from."""
+    lines = []
+    for run in {id(row["run"]): row["run"] for row in rows}.values():
+        hardware = ", ".join(f"{name} {value}" for name, value in run["hardware"].items() if name != "name")
+        versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+        ceilings = run.get("ceilings") or {}
+        measured = (
+            f"copy {_number(ceilings['gb_per_s'])} GB/s, matmul {_number(ceilings['tflops'])} TFLOP/s"
+            if "tflops" in ceilings
+            else "not measured"
+        )
+        cut = f" The budget ended before {run['not_run']} rows." if run.get("not_run") else ""
+        lines.append(
+            f"- `{run['command']}`, {run['date'][:10]}, commit {run['commit']}, {run['dtype']}. {hardware}; "
+            f"{versions}. Ceilings: {measured}.{cut}"
+        )
+    return "\n".join(lines)
+
+
+def _figures(row: Row) -> dict[str, str]:
+    def shown(name: str, form: str = "") -> str:
+        return "" if name not in row else form.format(row[name]) if form else _number(row[name])
+
+    return {
+        "Time": duration(row["us"]) if "us" in row else "",
+        "Spread": f"{(row['high'] - row['low']) / row['us']:.1%}" if row.get("samples", 0) > 1 else "",
+        "TFLOP/s": shown("tflops"),
+        "GB/s": shown("gb_per_s"),
+        "Of floor": shown("of_floor", "{:.0%}"),
+        "Peak MB": shown("peak_mb", "{:,.0f}"),
+        "vs peer": shown("vs_peer", "{:.2f}x"),
+        "vs any": shown("vs_any", "{:.2f}x"),
+    }
+
+
+def _counts(row: Row) -> dict[str, str]:
+    names = {
+        "Launches": "launches",
+        "DRAM bytes a token": "dram_per_token",
+        "L2 bytes a token": "l2_per_token",
+        "Tensor work over useful": "work_over_useful",
+        "Spills": "spills",
+    }
+    return {heading: f"{row[name]:,}" if name in row else "" for heading, name in names.items()}
+
+
+def _note(row: Row) -> str:
+    if row["status"] != "ok":
+        return f"{row['status']}: {row['note']}".replace("|", "/")
+    return "includes waiting for the host" if row.get("host_bound") else ""
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _table(lines: Sequence[dict[str, str]]) -> str:
+    """Columns that are empty throughout are left out."""
+    widths = {name: max(len(line[name]) for line in lines) for name in lines[0]}
+    widths = {name: max(width, len(name)) for name, width in widths.items() if width}
+    cells = [{name: name for name in widths}, {name: "-" * width for name, width in widths.items()}, *lines]
+    return "\n".join(
+        "| " + " | ".join(line[name].ljust(width) for name, width in widths.items()) + " |" for line in cells
+    )

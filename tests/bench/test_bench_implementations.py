@@ -1,0 +1,129 @@
+"""The adapters compute the right function, and the check notices when one does not."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from bench import check, timing
+from bench.attention import AttentionWork
+from bench.cases import Case, Model
+from bench.implementations import IMPLEMENTATIONS, Implementation, cudnn_graphs, fold, libraries
+from bench.model import ModelWork
+
+TINY = Model("tiny", 4, 2, 16, layers=2, full_layers=1, mlp=32, vocabulary=64)
+
+
+@pytest.fixture(autouse=True)
+def _no_clock(monkeypatch):
+    monkeypatch.setattr(timing, "once", lambda run, device: (run(), 1.0)[1])
+
+
+def case(layout="dense", window=32, kind="time", length=200):
+    return Case(kind, TINY, layout, 3, length, window, "cpu")
+
+
+def measure(work, implementation, pass_):
+    return work.measure(IMPLEMENTATIONS.get(implementation, implementation), pass_, 1)
+
+
+@pytest.mark.parametrize("name", ["auto", "transformers"])
+@pytest.mark.parametrize("layout", ["dense", "padded", "packed"])
+def test_adapters_pass(name, layout):
+    work = AttentionWork(case(layout, kind="stack"))
+    assert [measure(work, name, p)["status"] for p in ("inference", "forward", "backward", "both")] == ["ok"] * 4
+
+
+@pytest.mark.parametrize("name", ["torch-cpu", "torch-cpu-bare"])
+def test_folded_sinks_are_exact(name):
+    assert measure(AttentionWork(case(window=None)), name, "both")["status"] == "ok"
+
+
+def altered(change):
+    def build(case):
+        attend = libraries.ours(case, "eager")
+        return lambda *inputs: change(attend, *inputs)
+
+    return Implementation("altered", "peer", build, compiles=False)
+
+
+def leak(attend, q, k, v, sinks):
+    """The right output, and a gradient for a key that no probe sees."""
+    stray = k[0, 100].sum()
+    return attend(q, k, v, sinks) + (stray - stray.detach())
+
+
+@pytest.mark.parametrize(
+    ("change", "pass_", "named"),
+    [
+        (lambda attend, q, k, v, s: attend(q, k, v, s - 0.01), "forward", "out"),
+        (lambda attend, q, k, v, s: libraries.ours(case(window=33), "eager")(q, k, v, s), "forward", "out"),
+        (lambda attend, *x: attend(*x).index_fill(1, torch.tensor(100), torch.nan), "forward", "not finite"),
+        (lambda attend, q, k, v, s: attend(q, k, v, 2 * s - s.detach()), "backward", "dsinks"),
+        (leak, "backward", "dk is not zero"),
+    ],
+)
+def test_check_catches(change, pass_, named):
+    row = measure(AttentionWork(case()), altered(change), pass_)
+    assert row["status"] == "wrong"
+    assert named in row["note"]
+
+
+@pytest.mark.parametrize("length", [1, 100, 131072])
+@pytest.mark.parametrize("window", [128, None])
+def test_probes_share_no_keys_and_reach_the_end(length, window):
+    probes = check.probes(Case("time", TINY, "dense", 1, length, window, "cpu"))
+    assert probes[0][0].stop == length
+    assert all(not set(a) & set(b) for (_, a), (_, b) in itertools.combinations(probes, 2))
+
+
+@pytest.mark.parametrize("pass_", ["train", "prefill", "decode"])
+def test_model_rows(pass_):
+    work = ModelWork(case(kind="model", length=48))
+    for name in ("auto", "eager", "transformers"):
+        row = measure(work, name, pass_)
+        assert row["status"] == "ok", name
+    work.warm(IMPLEMENTATIONS["eager"], pass_)
+    wrong = altered(lambda attend, q, k, v, sinks: attend(q, k, v, sinks - 1))
+    assert measure(work, Implementation("altered", "peer", wrong.build, decodes=True), pass_)["status"] == "wrong"
+
+
+def test_fold_kernels_match_torch(kernels, device, half):
+    from bench.implementations import fold_kernels
+
+    out, dout = torch.randn(2, 2, 45, 3, 64, dtype=half)
+    lse, sinks = 3 * torch.randn(2, 45, 3).transpose(1, 2), torch.tensor([-1.0, 0.5, 4.0])
+    copies = [x.to(device, copy=True) for x in (out, lse, sinks)]
+    fold.fold(out, lse, sinks)
+    fold_kernels.fold(*copies)
+    torch.testing.assert_close([x.cpu() for x in copies], [out, lse, sinks])
+    found = fold_kernels.sink_gradient(*(x.to(device) for x in (out, dout, lse, sinks)))
+    torch.testing.assert_close(found.cpu(), fold.sink_gradient(out, dout, lse, sinks))
+
+
+@pytest.mark.parametrize("layout", ["dense", "packed"])
+def test_cudnn_accepts_the_graphs(layout, monkeypatch):
+    pytest.importorskip("cudnn")
+    described = {}
+
+    def run(graphs, operation, **tensors):
+        described[operation] = graphs.describe(operation, tensors, handle=0, sm_version=90)
+
+    monkeypatch.setattr(cudnn_graphs.Graphs, "run", run)
+    AttentionWork(case(layout, kind="count")).warm(IMPLEMENTATIONS["cudnn"], "both")
+    assert list(described) == ["sdpa", "sdpa_backward"]
+    assert bool(described["sdpa"][1]) == (layout == "packed")
+
+
+@pytest.mark.parametrize("ahead", [True, False])
+def test_device_time_queues_calls_behind_a_rest(monkeypatch, ahead):
+    log = []
+    event = SimpleNamespace(record=lambda: log.append("event"), query=lambda: not ahead, elapsed_time=lambda end: 5.0)
+    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: log.append("wait"))
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: log.append("rest"))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=8))
+    row = timing.device_time(lambda: log.append("call"), "meta", rounds=3)
+    assert (row["us"], row["samples"], "host_bound" in row) == (5000, 6, not ahead)
+    assert log[-10:] == ["wait", "rest", "event", *["event", "call", "event"] * 2, "wait"]

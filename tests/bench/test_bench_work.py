@@ -1,0 +1,75 @@
+"""The cases, their useful work, and the plan."""
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask
+
+from bench import suites
+from bench.cases import MODELS, Case
+from bench.implementations import IMPLEMENTATIONS, flex
+
+LAYOUTS = ("dense", "padded", "packed")
+
+
+def visible(case):
+    """[B, S, S], from the documents alone."""
+    rows, tokens = case.shape
+    mask = torch.zeros(rows, tokens, tokens, dtype=torch.bool)
+    for document in case.documents:
+        row, start = divmod(document.start, tokens)
+        for i in range(start, start + len(document)):
+            mask[row, i, max(start, i - (case.window or tokens) + 1) : i + 1] = True
+    return mask
+
+
+def test_headline_work_a_token():
+    window, full = (Case("time", MODELS["2b"], "dense", 4, 8192, w, "cuda") for w in (128, None))
+    assert [window.work(p)[1] / window.tokens for p in ("forward", "backward", "both")] == [12368, 19536, 31904]
+    assert window.work("forward")[0] / window.tokens == pytest.approx(1.31e6, rel=0.01)
+    assert full.work("backward")[0] / full.tokens == pytest.approx(105e6, rel=0.01)
+    stack = Case("stack", MODELS["2b"], "dense", 4, 8192, 128, "cuda")
+    assert stack.work("both")[0] == 18 * window.work("both")[0] + 6 * full.work("both")[0]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("window", [7, 500, None])
+def test_flops_count_visible_pairs_only(layout, window):
+    case = Case("time", MODELS["3b"], layout, 3, 101, window, "cpu")
+    assert case.work("forward")[0] == 4 * 20 * 64 * visible(case).sum()
+    assert case.segments[-1] == 303
+    assert case.key_mask().sum() == case.tokens
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("window", "length"), [(128, 640), (300, 777), (None, 777)])
+def test_block_mask_equals_torchs(layout, window, length):
+    case = Case("time", MODELS["3b"], layout, 2, length, window, "cpu")
+    ours, (rows, tokens) = flex.block_mask(case), case.shape
+    b, i, j = torch.meshgrid(torch.arange(rows), torch.arange(tokens), torch.arange(tokens), indexing="ij")
+    real = case.key_mask()
+    assert torch.equal(ours.mask_mod(b, 0, i, j)[real], visible(case)[real])
+    theirs = create_block_mask(ours.mask_mod, None if layout == "dense" else rows, None, tokens, tokens, device="cpu")
+    for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices", "q_indices", "full_q_indices"):
+        assert torch.equal(getattr(ours, name), getattr(theirs, name)), name
+        assert getattr(ours, name).dtype == torch.int32
+
+
+def test_default_plan_starts_at_the_headline_and_repeats_no_row():
+    jobs = suites.plan("cuda")
+    assert [(j.case.batch, j.case.length, j.case.window) for j in jobs[:2]] == [(4, 8192, 128), (4, 8192, None)]
+    rows = [(job.case, x.name, pass_) for job in jobs for x, pass_ in job.rows]
+    assert len(rows) == len(set(rows))
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_smoke_touches_every_suite_and_implementation(device):
+    jobs = suites.plan(device, smoke=True)
+    assert {job.suite for job in jobs} == {suite.name for suite in suites.SUITES[device]}
+    names = {x.name for job in jobs for x, _ in job.rows}
+    assert names >= {name for name, x in IMPLEMENTATIONS.items() if device in x.devices}
+
+
+def test_selectors_replace_axes():
+    (job,) = suites.plan("cuda", ["long"], windows=[None], lengths=[999], passes=["both"], implementations=["triton"])
+    assert (job.case.window, job.case.length, job.case.batch) == (None, 999, 32)
+    assert job.rows == [(IMPLEMENTATIONS["triton"], "both")]
