@@ -9,7 +9,7 @@ import torch
 from .backends import device, tables
 from .backends.problem import Backend, Problem
 
-BACKENDS = ("eager", "triton")
+BACKENDS = ("eager", "triton", "hopper")
 Pass = Literal["forward", "backward"]
 
 

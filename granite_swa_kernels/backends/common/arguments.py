@@ -11,6 +11,8 @@ from .visibility import Batching, Sizes
 
 # Kernels take the fields of `Sizes` one by one: Triton would recompile on the values inside a tuple.
 SIZES = Sizes._fields
+MIN_SCALE = 1e-30  # below this, or if negative, a scale cannot be applied after the mask and the row maximum
+MAX_TOKEN_STRIDE = 2**23  # offsets within a tile of up to 256 tokens are 32-bit
 
 
 class View(NamedTuple):
@@ -26,7 +28,7 @@ def view(x: Tensor) -> View:
     """Copies `x` only if its rows cannot be read with 16-byte loads."""
     *batch, token, head, dim = x.stride()
     stride = batch[0] if batch else 0
-    if dim != 1 or (stride | token | head) % 8 or x.data_ptr() % 16:
+    if dim != 1 or (stride | token | head) % 8 or x.data_ptr() % 16 or token >= MAX_TOKEN_STRIDE:
         return view(x.new_empty(x.shape).copy_(x))
     return View(x, stride, token, head)
 
@@ -61,7 +63,13 @@ def tile_count(problem: Problem, batch: int, rows: int, tile: int) -> int:
     return rows // tile + batch + 2 if problem.packed else -(-rows // tile) * batch
 
 
-def launch_sink_gradient(problem: Problem, lse: Tensor, delta: Tensor, dsinks: Tensor) -> None:
+def empty_statistics(lse: Tensor) -> Tensor:
+    """The buffer that `softmax.statistics` indexes."""
+    *lanes, q_len = lse.shape
+    return lse.new_empty(*lanes, q_len + q_len % 2, 2)
+
+
+def launch_sink_gradient(problem: Problem, stats: Tensor, dsinks: Tensor) -> None:
     if problem.sinks is not None:
-        heads, q_len = lse.shape[-2:]
-        sink_gradient[(heads,)](problem.sinks.contiguous(), lse, delta, dsinks, lse.numel() // heads, q_len, num_warps=32)
+        q_len, heads, _ = problem.q.shape[-3:]
+        sink_gradient[(heads,)](problem.sinks.contiguous(), stats, dsinks, problem.q.shape[:-2].numel(), q_len, num_warps=32)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .softmax import HIDDEN, load_sinks
+from .softmax import LOG2E, load_sinks, statistics
 
 
 @triton.jit(do_not_specialize=["k_len"], do_not_specialize_on_alignment=["key_mask"])
@@ -32,7 +32,7 @@ def mask_spans(key_mask: tl.tensor, spans: tl.tensor, k_len: tl.tensor) -> None:
 
 @triton.jit(do_not_specialize=["rows", "q_len"])
 def sink_gradient(
-    sinks: tl.tensor, lse: tl.tensor, delta: tl.tensor, dsinks: tl.tensor, rows: tl.tensor, q_len: tl.tensor
+    sinks: tl.tensor, stats: tl.tensor, dsinks: tl.tensor, rows: tl.tensor, q_len: tl.tensor
 ) -> None:
     """One block a head: `-sum(exp(sink - lse) * delta)` over its `rows` queries, in a fixed order."""
     BLOCK: tl.constexpr = 16384
@@ -41,7 +41,7 @@ def sink_gradient(
     total = tl.zeros([BLOCK], tl.float32)
     for first in range(0, rows, BLOCK):
         row = first + tl.arange(0, BLOCK)
-        at = (row // q_len * heads + head).to(tl.int64) * q_len + row % q_len
-        weight = tl.exp(sink - tl.load(lse + at, row < rows, -HIDDEN))
-        total -= weight * tl.load(delta + at, row < rows, 0.0)
-    tl.store(dsinks + head, tl.where(sink == HIDDEN, 0.0, tl.sum(total)))
+        at = statistics(stats, (row // q_len * heads + head).to(tl.int64), row % q_len, q_len)
+        lse, delta = tl.split(tl.load(at[:, None] + tl.arange(0, 2), (row < rows)[:, None], 0.0))
+        total -= tl.where(row < rows, tl.exp2(sink * LOG2E - lse) * delta, 0.0)
+    tl.store(dsinks + head, tl.sum(total))

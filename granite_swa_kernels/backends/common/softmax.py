@@ -17,6 +17,15 @@ def load_sinks(sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def statistics(stats: tl.tensor, lane: tl.tensor, token: tl.tensor, q_len: tl.tensor) -> tl.tensor:
+    """Where the backward pass keeps a query's base-2 LSE and, next to it, its delta.
+
+    `lane` is `batch * heads + head`. Each lane starts at a multiple of 16 bytes, as TMA needs.
+    """
+    return stats + 2 * (lane * (q_len + q_len % 2) + token)
+
+
+@triton.jit
 def finish(peak: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Adds the sink to rows whose keys weigh `total * 2 ** peak`. Returns the factor for the output, and the LSE.
 

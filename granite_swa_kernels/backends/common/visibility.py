@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from .. import problem
+from .softmax import HIDDEN
 
 MAX_OFFSET = tl.constexpr(problem.MAX_OFFSET)
 
@@ -54,23 +55,40 @@ class Sequence(NamedTuple):
 
 
 @triton.jit
-def visible(band: Band, i: tl.tensor, j: tl.tensor) -> tl.tensor:
-    """Whether `i` meets `j`, broadcast. Holes in the key mask are the caller's to add."""
-    return (j >= tl.maximum(i + band.lo, band.begin)) & (j < tl.minimum(i + band.hi, band.end))
+def bounds(band: Band, i: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The range that position `i` meets. It may be empty, but is never reversed."""
+    start = tl.minimum(tl.maximum(i + band.lo, band.begin), band.end)
+    return start, tl.maximum(tl.minimum(i + band.hi, band.end), start)
 
 
 @triton.jit
 def reach(band: Band, begin: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The range that any of the positions `[begin, end)` meets. It may be empty, but is never reversed."""
-    start = tl.minimum(tl.maximum(begin + band.lo, band.begin), band.end)
-    stop = tl.maximum(tl.minimum(end - 1 + band.hi, band.end), start)
-    return start, tl.where(begin < end, stop, start)
+    """The range that any of the positions `[begin, end)` meets."""
+    start = bounds(band, begin)[0]
+    return start, tl.where(begin < end, bounds(band, end - 1)[1], start)
 
 
 @triton.jit
 def on_edge(band: Band, begin: tl.tensor, end: tl.tensor, first: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Whether some position in `[begin, end)` misses part of `[first, first + SIZE)`, so that the tile needs a mask."""
-    return ~(visible(band, end - 1, first) & visible(band, begin, first + SIZE - 1))
+    return (first < bounds(band, end - 1)[0]) | (first + SIZE > bounds(band, begin)[1])
+
+
+@triton.jit
+def restrict(x: tl.tensor, band: Band, i: tl.tensor, first: tl.tensor, column: tl.tensor, shown: tl.tensor = None) -> tl.tensor:
+    """The tile `x`, with -inf where `i` does not meet `first + column`. A row that is not `shown` meets nothing.
+
+    The test is in floats, by the distance from the range's middle: with comparisons ptxas runs out of predicates and
+    doubles the cost. In a tensor-core tile, bits 1 and 2 of the column are the thread's own and the others are known
+    when compiling, so splitting them keeps the columns out of registers.
+    """
+    start, stop = bounds(band, i)
+    start = tl.minimum(tl.maximum(start - first, 0), x.shape[1])
+    stop = tl.minimum(tl.maximum(stop - first, 0), x.shape[1])
+    if shown is not None:
+        stop = tl.where(shown, stop, start)
+    distance = (2 * (column & 6) - start - stop) * 0.5 + ((column & ~6) + 0.5)
+    return tl.minimum(x, (tl.abs(distance) - (stop - start) * 0.5) * HIDDEN)
 
 
 @triton.jit

@@ -19,20 +19,20 @@ NARROW = 129  # the widest window that 64 queries see within three tiles of 64 k
 FEW_ROWS = 32
 
 
-def class_of(problem: Problem) -> str:
+def class_of(problem: Problem, work: str | None = None) -> str:
     """Such as `window/d128/16bit`. No class boundary lies on a key length, so decoding never changes kernel."""
     q, cu = problem.q, problem.cu_seqlens_q
     sequences = 1 if cu is None else cu.shape[0] - 1
-    if q.shape[-3] * problem.group <= FEW_ROWS * sequences:
+    if work is None and q.shape[-3] * problem.group <= FEW_ROWS * sequences:
         work = "decode"
-    else:
+    elif work is None:
         work = "window" if problem.width <= NARROW else "full"
     dim = max(q.shape[-1], problem.v.shape[-1])
     return f"{work}/d{64 if dim <= 64 else 128 if dim <= 128 else 256}/{8 * q.element_size()}bit"
 
 
-def entry(problem: Problem) -> Entry:
-    return table(device.current().capability)[class_of(problem)]
+def entry(problem: Problem, work: str | None = None) -> Entry:
+    return table(device.current().capability)[class_of(problem, work)]
 
 
 @functools.cache

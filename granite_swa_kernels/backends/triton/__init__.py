@@ -34,16 +34,16 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Ten
     q, k, v, o, do, dq, dk, dv = map(view, (problem.q, problem.k, problem.v, out, dout, *grads[:3]))
     shared = arguments.batching(problem), _scoring(problem), *sizes, *_constants(problem)
     lse = lse.contiguous()
-    delta = torch.empty_like(lse)
+    stats = arguments.empty_statistics(lse)
 
     tiles = _whole_rows(problem, entry["triton.dq"])
     blocks = tile_count(problem, sizes.batch, sizes.q_len * problem.group, tiles["ROWS"]) * sizes.heads
-    backward_queries[(blocks,)](q, k, v, o, do, dq, lse, contiguous(dlse), delta, *shared, **tiles)
+    backward_queries[(blocks,)](q, k, v, o, do, dq, lse, contiguous(dlse), stats, *shared, **tiles)
 
     tiles = entry["triton.dkv"]
     blocks = tile_count(problem, sizes.batch, sizes.k_len, tiles["KEYS"]) * sizes.heads
-    backward_keys[(blocks,)](q, k, v, do, dk, dv, lse, delta, *shared, **tiles)
-    arguments.launch_sink_gradient(problem, lse, delta, grads.dsinks)
+    backward_keys[(blocks,)](q, k, v, do, dk, dv, stats, *shared, **tiles)
+    arguments.launch_sink_gradient(problem, stats, grads.dsinks)
 
 
 def _whole_rows(problem: Problem, tiles: dict[str, Any]) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def _scoring(problem: Problem) -> Scoring:
     dropout = problem.dropout_p or None, problem.seed
     if problem.softcap is not None:
         return Scoring(problem.softcap, problem.scale / problem.softcap, True, *dropout)
-    if problem.scale < 1e-30:
+    if problem.scale < arguments.MIN_SCALE:
         return Scoring(1.0, problem.scale, None, *dropout)
     return Scoring(problem.scale, None, None, *dropout)
 

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from ..common.arguments import SIZES, View
-from ..common.softmax import HIDDEN, LOG2E
-from ..common.visibility import Batching, Sizes, locate, on_edge, queries_of, seen_keys, unmasked, visible
-from .tiles import Scoring, dropout, load, padded, scores, store
+from ..common.softmax import LOG2E, statistics
+from ..common.visibility import Batching, Sizes, locate, on_edge, queries_of, restrict, seen_keys, unmasked
+from .tiles import Scoring, at_run, dropout, load, padded, scores, steps, store
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -17,8 +17,7 @@ def backward_keys(
     dout: View,
     dk: View,
     dv: View,
-    lse: tl.tensor,
-    delta: tl.tensor,
+    stats: tl.tensor,
     batching: Batching,
     scoring: Scoring,
     batch: tl.tensor,
@@ -43,32 +42,33 @@ def backward_keys(
         return
     keys = first + tl.arange(0, KEYS)
     owned = keys < sequence.k_end
-    k_tile = load(k, sequence.batch, keys, kv_head, owned, DIM)  # [KEYS, DIM]
-    v_tile = load(v, sequence.batch, keys, kv_head, owned, V_DIM)  # [KEYS, V_DIM]
+    k_tile = load(at_run(k, sequence, kv_head, first, owned, DIM))  # [KEYS, DIM]
+    v_tile = load(at_run(v, sequence, kv_head, first, owned, V_DIM))  # [KEYS, V_DIM]
     dk_tile = tl.zeros([KEYS, padded(DIM)], tl.float32)
     dv_tile = tl.zeros([KEYS, padded(V_DIM)], tl.float32)
     start, stop = queries_of(sequence, first, KEYS)
-    for step in range(tl.cdiv(stop - start, ROWS) * GROUP):
+    for step in range(steps(start, stop, ROWS, GROUP)):
         head = kv_head * GROUP + step % GROUP
         begin = start + step // GROUP * ROWS
-        token = begin + tl.arange(0, ROWS)
-        valid = token < stop
-        index = (sequence.batch.to(tl.int64) * heads * GROUP + head) * q_len + token
-        q_tile = load(q, sequence.batch, token, head, valid, DIM)  # [ROWS, DIM]
-        dout_tile = load(dout, sequence.batch, token, head, valid, V_DIM)  # [ROWS, V_DIM]
-        row_lse = tl.load(lse + index, valid, 0.0)
-        row_delta = tl.load(delta + index, valid, 0.0)
+        row = tl.arange(0, ROWS)
+        valid = row < stop - begin
+        lane = sequence.batch.to(tl.int64) * heads * GROUP + head
+        index = lane * q_len + begin
+        q_tile = load(at_run(q, sequence, head, begin, valid, DIM))  # [ROWS, DIM]
+        dout_tile = load(at_run(dout, sequence, head, begin, valid, V_DIM))  # [ROWS, V_DIM]
+        pairs = statistics(stats, lane, begin, q_len) + (2 * row[:, None, None] + tl.arange(0, 2)[:, None] + tl.zeros([2], tl.int32))
+        row_lse, row_delta = tl.split(tl.split(tl.load(pairs, valid[:, None, None], 0.0))[0])
         x, slope = scores(k_tile, q_tile, scoring, PRECISION)  # [KEYS, ROWS]
         dp = tl.dot(v_tile, tl.trans(dout_tile), input_precision=PRECISION)
-        x = x * (scoring.scale * LOG2E) - row_lse[None, :] * LOG2E
+        x = x * (scoring.scale * LOG2E) - row_lse[None, :]
         if on_edge(sequence.queries, first, first + KEYS, begin, ROWS):
-            x = tl.where(visible(sequence.queries, keys[:, None], token[None, :]), x, HIDDEN)
+            x = restrict(x, sequence.queries, keys[:, None], begin, row[None, :])
         p = tl.exp2(x)
-        kept = dropout(p, scoring, index[None, :], keys[:, None])
+        kept = dropout(p, scoring, index + row[None, :], keys[:, None])
         dv_tile = tl.dot(kept.to(q_tile.dtype), dout_tile, dv_tile, input_precision=PRECISION)
-        ds = p * (dropout(dp, scoring, index[None, :], keys[:, None]) - row_delta[None, :]) * slope
+        ds = p * (dropout(dp, scoring, index + row[None, :], keys[:, None]) - row_delta[None, :]) * slope
         dk_tile = tl.dot(ds.to(q_tile.dtype), q_tile, dk_tile, input_precision=PRECISION)
     begin, end = seen_keys(sequence)
     seen = unmasked(batching, sizes, sequence.batch, keys, (keys >= begin) & (keys < end))[:, None]
-    store(dk, sequence.batch, keys, kv_head, owned, tl.where(seen, dk_tile * scoring.scale, 0.0), DIM)
-    store(dv, sequence.batch, keys, kv_head, owned, tl.where(seen, dv_tile, 0.0), V_DIM)
+    store(at_run(dk, sequence, kv_head, first, owned, DIM), tl.where(seen, dk_tile * scoring.scale, 0.0))
+    store(at_run(dv, sequence, kv_head, first, owned, V_DIM), tl.where(seen, dv_tile, 0.0))

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from ..common.arguments import SIZES, View
-from ..common.softmax import LOG2E, NO_PEAK
+from ..common.softmax import LOG2E, NO_PEAK, statistics
 from ..common.visibility import Batching, Sequence, Sizes, on_edge
-from .tiles import Keys, Rows, Scoring, dropout, hide, load, load_keys, padded, query_tile, scores, store
+from .tiles import Keys, Rows, Scoring, at_rows, dropout, hide, load, load_keys, padded, query_tile, scores, steps, store
 
 
 class Queries(NamedTuple):
@@ -39,7 +39,7 @@ def _weights(
     if HOLES or edge:
         x = hide(x, sequence, rows, keys, HOLES)
     p = tl.exp2(x * (scoring.scale * LOG2E) - queries.lse[:, None])
-    return Weights(p, dropout(dp, scoring, rows.index[:, None], keys.position[None, :]), slope)
+    return Weights(p, dropout(dp, scoring, rows.index[:, None], keys.first + keys.column), slope)
 
 
 @triton.jit
@@ -81,7 +81,8 @@ def _gradient(
         delta += tl.sum(of_body.p * of_body.dp, 1) + tl.sum(of_tail.p * of_tail.dp, 1)
         dq = _add_dq(_add_dq(dq, of_body, delta, body.k, PRECISION), of_tail, delta, tail.k, PRECISION)
     else:
-        for first in range(rows.start, rows.stop, KEYS):
+        for step in range(steps(rows.start, rows.stop, KEYS, 1)):
+            first = rows.start + step * KEYS
             keys = load_keys(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM, HOLES)
             edge = on_edge(sequence.keys, rows.begin, rows.end, first, KEYS)
             weights = _weights(queries, keys, scoring, sequence, rows, edge, PRECISION, HOLES)
@@ -99,7 +100,7 @@ def backward_queries(
     dq: View,
     lse: tl.tensor,
     dlse: tl.tensor,
-    delta: tl.tensor,
+    stats: tl.tensor,
     batching: Batching,
     scoring: Scoring,
     batch: tl.tensor,
@@ -121,14 +122,14 @@ def backward_queries(
     sequence, rows = query_tile(batching, sizes, GROUP, ROWS)
     if rows.begin >= rows.end:
         return
-    q_tile = load(q, sequence.batch, rows.token, rows.head, rows.valid, DIM)  # [ROWS, DIM]
-    dout_tile = load(dout, sequence.batch, rows.token, rows.head, rows.valid, V_DIM)  # [ROWS, V_DIM]
+    q_tile = load(at_rows(q, sequence, rows, DIM))  # [ROWS, DIM]
+    dout_tile = load(at_rows(dout, sequence, rows, V_DIM))  # [ROWS, V_DIM]
     queries = Queries(q_tile, dout_tile, tl.maximum(tl.load(lse + rows.index, rows.valid, 0.0) * LOG2E, NO_PEAK))
     row_delta = tl.zeros([ROWS], tl.float32)
     if dlse is not None:
         row_delta -= tl.load(dlse + rows.index, rows.valid, 0.0)
     if not TAIL:
-        out_tile = load(out, sequence.batch, rows.token, rows.head, rows.valid, V_DIM)
+        out_tile = load(at_rows(out, sequence, rows, V_DIM))
         row_delta += tl.sum(out_tile.to(tl.float32) * dout_tile.to(tl.float32), 1)
     if batching.key_mask is not None and sequence.holes:
         dq_tile, row_delta = _gradient(
@@ -138,5 +139,5 @@ def backward_queries(
         dq_tile, row_delta = _gradient(
             queries, row_delta, k, v, batching, sizes, scoring, sequence, rows, DIM, V_DIM, KEYS, TAIL, PRECISION, False
         )
-    store(dq, sequence.batch, rows.token, rows.head, rows.valid, dq_tile * scoring.scale, DIM)
-    tl.store(delta + rows.index, row_delta, rows.valid)
+    store(at_rows(dq, sequence, rows, DIM), dq_tile * scoring.scale)
+    tl.store(statistics(stats, rows.lane, rows.token, q_len)[:, None] + tl.arange(0, 2), tl.join(queries.lse, row_delta), rows.valid[:, None])

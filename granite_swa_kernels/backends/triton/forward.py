@@ -6,7 +6,7 @@ import triton.language as tl
 from ..common.arguments import SIZES, View
 from ..common.softmax import LOG2E, NO_PEAK, finish, load_sinks
 from ..common.visibility import Batching, Sequence, Sizes, on_edge
-from .tiles import Rows, Scoring, dropout, hide, load, load_keys, padded, query_tile, scores, store
+from .tiles import Rows, Scoring, at_rows, dropout, hide, load, load_keys, padded, query_tile, scores, steps, store
 
 
 @triton.jit
@@ -30,7 +30,8 @@ def _attend(
     total = tl.zeros([ROWS], tl.float32)
     acc = tl.zeros([ROWS, padded(V_DIM)], tl.float32)
     scale = scoring.scale * LOG2E
-    for first in range(rows.start, rows.stop, KEYS):
+    for step in range(steps(rows.start, rows.stop, KEYS, 1)):
+        first = rows.start + step * KEYS
         keys = load_keys(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM, HOLES)
         x, _slope = scores(q_tile, keys.k, scoring, PRECISION)  # [ROWS, KEYS]
         if HOLES or on_edge(sequence.keys, rows.begin, rows.end, first, KEYS):
@@ -39,7 +40,7 @@ def _attend(
         decay = tl.exp2(peak - new_peak)
         p = tl.exp2(x * scale - new_peak[:, None])
         peak, total = new_peak, total * decay + tl.sum(p, 1)
-        p = dropout(p, scoring, rows.index[:, None], keys.position[None, :])
+        p = dropout(p, scoring, rows.index[:, None], keys.first + keys.column)
         acc = tl.dot(p.to(keys.v.dtype), keys.v, acc * decay[:, None], input_precision=PRECISION)
     return peak, total, acc
 
@@ -71,7 +72,7 @@ def forward(
     sequence, rows = query_tile(batching, sizes, GROUP, ROWS)
     if rows.begin >= rows.end:
         return
-    q_tile = load(q, sequence.batch, rows.token, rows.head, rows.valid, DIM)  # [ROWS, DIM]
+    q_tile = load(at_rows(q, sequence, rows, DIM))  # [ROWS, DIM]
     sink = load_sinks(sinks, rows.head)
     if batching.key_mask is not None and sequence.holes:
         peak, total, acc = _attend(
@@ -82,5 +83,5 @@ def forward(
             q_tile, k, v, batching, sizes, scoring, sequence, rows, DIM, V_DIM, KEYS, PRECISION, False
         )
     factor, row_lse = finish(peak, total, sink)
-    store(out, sequence.batch, rows.token, rows.head, rows.valid, acc * factor[:, None], V_DIM)
+    store(at_rows(out, sequence, rows, V_DIM), acc * factor[:, None])
     tl.store(lse + rows.index, row_lse, rows.valid)

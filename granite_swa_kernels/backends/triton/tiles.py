@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..common.arguments import View
 from ..common.softmax import HIDDEN, LOG2E
-from ..common.visibility import Batching, Sequence, Sizes, locate, reach, unmasked, visible
+from ..common.visibility import Batching, Sequence, Sizes, locate, reach, restrict, unmasked
 
 
 class Scoring(NamedTuple):
@@ -29,6 +29,7 @@ class Rows(NamedTuple):
     token: tl.tensor  # [ROWS]
     head: tl.tensor  # [ROWS]
     valid: tl.tensor  # [ROWS]
+    lane: tl.tensor  # [ROWS], batch * heads + head
     index: tl.tensor  # [ROWS], into the LSE
     begin: tl.tensor  # the tokens that the tile touches
     end: tl.tensor
@@ -37,10 +38,18 @@ class Rows(NamedTuple):
     kv_head: tl.tensor
 
 
+class Place(NamedTuple):
+    """Where a tile lies in memory. Its head dim is widened to a power of two."""
+
+    pointers: tl.tensor
+    mask: tl.tensor
+
+
 class Keys(NamedTuple):
     """A tile of keys. Those not shown may hold NaN in memory, and are zero here."""
 
-    position: tl.tensor  # [KEYS]
+    first: tl.tensor
+    column: tl.tensor  # [1, KEYS], counted from `first`
     shown: tl.tensor  # [KEYS]
     k: tl.tensor  # [KEYS, DIM]
     v: tl.tensor  # [KEYS, V_DIM]
@@ -58,8 +67,14 @@ def query_tile(batching: Batching, sizes: Sizes, GROUP: tl.constexpr, ROWS: tl.c
     begin = sequence.queries.begin + tile * ROWS // GROUP
     end = tl.minimum(sequence.queries.begin + (tile * ROWS + ROWS - 1) // GROUP + 1, sequence.queries.end)
     start, stop = reach(sequence.keys, begin, end)
-    index = (sequence.batch.to(tl.int64) * sizes.heads * GROUP + head) * sizes.q_len + token
-    return sequence, Rows(token, head, token < end, index, begin, end, start, stop, kv_head)
+    lane = sequence.batch.to(tl.int64) * sizes.heads * GROUP + head
+    return sequence, Rows(token, head, token < end, lane, lane * sizes.q_len + token, begin, end, start, stop, kv_head)
+
+
+@triton.jit
+def steps(start: tl.tensor, stop: tl.tensor, TILE: tl.constexpr, REPEATS: tl.constexpr) -> tl.tensor:
+    """The length of a loop over tiles. It is at least 1: ptxas serialises the matmuls of a loop that may not run."""
+    return tl.maximum(tl.cdiv(stop - start, TILE) * REPEATS, 1)
 
 
 @triton.constexpr_function
@@ -68,32 +83,35 @@ def padded(dim: int) -> int:
 
 
 @triton.jit
-def _address(
-    x: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor, DIM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    row = batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + token.to(tl.int64) * x.token
+def at_rows(x: View, sequence: Sequence, rows: Rows, DIM: tl.constexpr) -> Place:
+    row = sequence.batch.to(tl.int64) * x.batch + rows.head.to(tl.int64) * x.head + rows.token.to(tl.int64) * x.token
+    return _place(x.data, row, rows.valid, DIM)
+
+
+@triton.jit
+def at_run(x: View, sequence: Sequence, head: tl.tensor, first: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) -> Place:
+    """Consecutive tokens of one head. Only the scalar start is 64-bit and changes from one tile to the next."""
+    start = sequence.batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + first.to(tl.int64) * x.token
+    return _place(x.data + tl.multiple_of(start, 8), tl.arange(0, valid.shape[0]) * x.token, valid, DIM)
+
+
+@triton.jit
+def _place(base: tl.tensor, row: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) -> Place:
     column = tl.arange(0, padded(DIM))[None, :]
     mask = valid[:, None]
     if padded(DIM) != DIM:
         mask &= column < DIM
-    return x.data + tl.multiple_of(row, 8)[:, None] + column, mask
+    return Place(base + (tl.multiple_of(row, 8)[:, None] + column), mask)
 
 
 @triton.jit
-def load(
-    x: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    """`[tokens, DIM]`, widened to a power of two. Rows that are not `valid` are zero."""
-    pointers, mask = _address(x, batch, token, head, valid, DIM)
-    return tl.load(pointers, mask, 0.0)
+def load(place: Place) -> tl.tensor:
+    return tl.load(place.pointers, place.mask, 0.0)
 
 
 @triton.jit
-def store(
-    x: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, valid: tl.tensor, tile: tl.tensor, DIM: tl.constexpr
-) -> None:
-    pointers, mask = _address(x, batch, token, head, valid, DIM)
-    tl.store(pointers, tile.to(x.data.dtype.element_ty), mask)
+def store(place: Place, tile: tl.tensor) -> None:
+    tl.store(place.pointers, tile, place.mask)
 
 
 @triton.jit
@@ -110,22 +128,21 @@ def load_keys(
     V_DIM: tl.constexpr,
     HOLES: tl.constexpr,
 ) -> Keys:
-    keys = first + tl.arange(0, KEYS)
-    shown = keys < rows.stop
+    column = tl.arange(0, KEYS)
+    shown = column < rows.stop - first
     if HOLES:
-        shown = unmasked(batching, sizes, sequence.batch, keys, shown)
-    k_tile = load(k, sequence.batch, keys, rows.kv_head, shown, DIM)
-    return Keys(keys, shown, k_tile, load(v, sequence.batch, keys, rows.kv_head, shown, V_DIM))
+        shown = unmasked(batching, sizes, sequence.batch, first + column, shown)
+    k_tile = load(at_run(k, sequence, rows.kv_head, first, shown, DIM))
+    return Keys(first, column[None, :], shown, k_tile, load(at_run(v, sequence, rows.kv_head, first, shown, V_DIM)))
 
 
 @triton.jit
 def hide(
     x: tl.tensor, sequence: Sequence, rows: Rows, keys: Keys, HOLES: tl.constexpr
 ) -> tl.tensor:
-    mask = visible(sequence.keys, rows.token[:, None], keys.position[None, :])
     if HOLES:
-        mask &= keys.shown[None, :]
-    return tl.where(mask, x, HIDDEN)
+        x = tl.where(keys.shown[None, :], x, HIDDEN)
+    return restrict(x, sequence.keys, rows.token[:, None], keys.first, keys.column)
 
 
 @triton.jit

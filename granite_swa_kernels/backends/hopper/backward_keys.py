@@ -1,0 +1,281 @@
+"""The backward kernel over keys: two consumer warpgroups keep dK and dV of 64 keys each, summed over the head group.
+
+For wide windows they also exchange dS through shared memory, multiply it by K and add the
+product to a float32 dQ. That makes five matmuls in all. Narrow windows get dQ from `window.py`.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+from ..common.arguments import SIZES, View
+from ..common.softmax import HIDDEN, LOG2E
+from ..common.visibility import (
+    Batching,
+    Sequence,
+    Sizes,
+    locate,
+    on_edge,
+    queries_of,
+    restrict,
+    seen_keys,
+    tile_count,
+    unmasked,
+)
+from . import rings, tiles
+from .compat import tma_add, tma_load
+from .dq_sum import shuffle_columns
+from .rings import Queue, Ring, slot
+from .tiles import ROWS, Array, Call, Run
+
+
+class Shared(NamedTuple):
+    queue: Queue
+    key_ring: Ring  # one slot for each consumer
+    q_ring: Ring
+    ds_ring: Ring
+    k: gl.shared_memory_descriptor
+    v: gl.shared_memory_descriptor
+    q: gl.shared_memory_descriptor
+    dout: gl.shared_memory_descriptor
+    stats: gl.shared_memory_descriptor  # [stages, ROWS * 2]: each query's base-2 LSE and delta
+    ds: gl.shared_memory_descriptor  # [stages * 2, keys, ROWS]; None without dQ
+    staging: gl.shared_memory_descriptor
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    kv_head: gl.tensor
+    first: gl.tensor  # the first key
+    start: gl.tensor  # the first query
+    blocks: gl.tensor  # tiles of queries
+
+
+@gluon.jit
+def _item_count(call: Call) -> gl.tensor:
+    return tile_count(call.batching, call.sizes, call.sizes.k_len, 1, 2 * ROWS) * call.sizes.heads
+
+
+@gluon.jit
+def _work(call: Call, item: gl.tensor) -> Work:
+    sequence, tile = locate(call.batching, call.sizes, item // call.sizes.heads, 1, 2 * ROWS, True)
+    first = sequence.k_begin + tile * 2 * ROWS
+    start, stop = queries_of(sequence, first, 2 * ROWS)
+    start = gl.where(start < stop, start & ~1, start)  # TMA reads the statistics from a multiple of 16 bytes
+    return Work(sequence, item % call.sizes.heads, first, start, (stop - start + ROWS - 1) // ROWS)
+
+
+@gluon.jit
+def _queries(work: Work, step: gl.tensor, done: gl.tensor, GROUP: gl.constexpr, WITH_DQ: gl.constexpr) -> Run:
+    """The queries of one step.
+
+    With dQ, blocks that start together walk back from the last query and so read the same rows at the same time. The
+    next round's blocks end together instead, and walk forwards. Without dQ, a consumer skips the first or last tile of
+    each head, and taking one head at a time lets the two work side by side.
+    """
+    if WITH_DQ:
+        block, head = step // GROUP, step % GROUP
+        block = gl.where(done & 1 == 0, work.blocks - 1 - block, block)
+    else:
+        block, head = step % work.blocks, step // work.blocks
+    return Run(work.sequence.batch, work.kv_head * GROUP + head, work.start + block * ROWS)
+
+
+@gluon.jit
+def _load_keys(k: Array, v: Array, shared: Shared, call: Call, work: Work, done: gl.tensor, HALF: gl.constexpr) -> None:
+    n = 2 * done + HALF
+    run = Run(work.sequence.batch, work.kv_head, work.first + HALF * ROWS)
+    full = rings.acquire(shared.key_ring, n)
+    tiles.load_keys((k.descriptor, v.descriptor), (k.view, v.view), (slot(shared.k, n), slot(shared.v, n)), run, full, call, work.sequence)
+
+
+@gluon.jit
+def _produce(
+    q: Array,
+    k: Array,
+    v: Array,
+    dout: Array,
+    stats: tma.tensor_descriptor,
+    shared: Shared,
+    call: Call,
+    GROUP: gl.constexpr,
+) -> None:
+    WITH_DQ: gl.constexpr = shared.ds is not None
+    item, done, n = gl.program_id(0), 0, 0
+    while item < _item_count(call):
+        work = _work(call, item)
+        queries = work.sequence.queries
+        steps = work.blocks * GROUP
+        _load_keys(k, v, shared, call, work, done, 0)
+        for step in range(gl.maximum(steps, 1)):
+            if step < steps:
+                run = _queries(work, step, done, GROUP, WITH_DQ)
+                full = rings.acquire(shared.q_ring, n + step)
+                buffers = slot(shared.q, n + step), slot(shared.dout, n + step)
+                descriptors, views = (q.descriptor, dout.descriptor), (q.view, dout.view)
+                tiles.load_only(descriptors, views, buffers, run, full, queries.begin, queries.end, call, None, stats.block_type.nbytes)
+                at = [tiles.lane_of(call, run, GROUP).to(gl.int32), 2 * run.first]
+                tma_load(stats, at, full, slot(shared.stats, n + step))
+            if step == 0:  # the second consumer is the last to let go of its keys, and the first need not wait for it
+                _load_keys(k, v, shared, call, work, done, 1)
+        n += steps
+        done += 1
+        item = tiles.uniform(rings.draw(shared.queue, done))
+
+
+@gluon.jit
+def _statistics(stats: gl.shared_memory_descriptor) -> tuple[gl.tensor, gl.tensor]:
+    """The LSE and delta of the tile's columns."""
+    column = tiles.columns_of(ROWS)
+    lse, delta = gl.split(stats.load(gl.join(column, column).reshape([1, 2 * ROWS]).type.layout).reshape([ROWS, 2]))
+    layout: gl.constexpr = column.type.layout
+    return gl.convert_layout(lse, layout, True)[None, :], gl.convert_layout(delta, layout, True)[None, :]
+
+
+@gluon.jit
+def _add_dq(
+    dq: tma.tensor_descriptor, shared: Shared, run: Run, n: gl.tensor, done: gl.tensor, HALF: gl.constexpr
+) -> None:
+    """Adds 64 columns of step `n`'s dQ, over the keys of both consumers. With head dim 64 they take turns."""
+    SPLIT: gl.constexpr = shared.k.shape[2] > 64
+    COLUMN: gl.constexpr = 64 * HALF if SPLIT else 0
+    if SPLIT or n & 1 == HALF:
+        rings.wait(shared.ds_ring, n)
+        acc, done = tiles.zeros(64), tiles.uniform(done)
+        for half in gl.static_range(2):
+            ds = slot(shared.ds, 2 * n + half).permute((1, 0))
+            k = slot(shared.k, 2 * done + half).slice(COLUMN, 64, 1)
+            acc = hopper.warpgroup_mma(ds, k, acc, use_acc=half > 0, is_async=True)
+        acc = hopper.warpgroup_mma_wait(0, deps=[acc])
+        rings.release(shared.ds_ring, n)
+        tiles.stage(shared.staging.index(HALF), shuffle_columns(acc))
+        tma_add(dq, [run.batch, run.head, run.first, COLUMN], shared.staging.index(HALF))
+
+
+@gluon.jit
+def _consume(dq: tma.tensor_descriptor, dk: tma.tensor_descriptor, dv: tma.tensor_descriptor, dk_view: View, dv_view: View, shared: Shared, call: Call, GROUP: gl.constexpr, HALF: gl.constexpr) -> None:
+    DIM: gl.constexpr = shared.k.shape[2]
+    WITH_DQ: gl.constexpr = shared.ds is not None
+    item, done, n = gl.program_id(0), 0, 0
+    while item < _item_count(call):
+        work = _work(call, item)
+        sequence, first = work.sequence, work.first + HALF * ROWS
+        begin, end = seen_keys(sequence)
+        ragged = (first < begin) | (first + ROWS > end) | sequence.holes
+        start, stop = queries_of(sequence, first, ROWS)
+        dk_tile, dv_tile = tiles.zeros(DIM), tiles.zeros(DIM)
+        rings.wait(shared.key_ring, 2 * done + HALF)
+        for step in range(work.blocks * GROUP):
+            n = tiles.uniform(n)
+            token = _queries(work, step, done, GROUP, WITH_DQ).first
+            rings.wait(shared.q_ring, n)
+            if WITH_DQ or (token < stop) & (token + ROWS > start):
+                own = tiles.uniform(2 * done + HALF)
+                k, v = slot(shared.k, own), slot(shared.v, own)
+                q, dout = slot(shared.q, n), slot(shared.dout, n)
+                scores = tiles.start_scores(k, q)
+                products = tiles.start_scores(v, dout)
+                x = hopper.warpgroup_mma_wait(1, deps=[scores])  # [keys, queries]
+                if ragged | on_edge(sequence.queries, first, first + ROWS, token, ROWS):
+                    keys = first + tiles.rows_of(ROWS)
+                    shown = unmasked(call.batching, call.sizes, sequence.batch, keys, (keys >= begin) & (keys < end))
+                    x = restrict(x, sequence.queries, keys[:, None], token, tiles.columns_of(ROWS)[None, :], shown[:, None])
+                p = gl.exp2(x * (call.scale * LOG2E) - _statistics(slot(shared.stats, n))[0])
+                dp, p = hopper.warpgroup_mma_wait(0, deps=[products, p])
+                ds = (p * (dp - _statistics(slot(shared.stats, n))[1])).to(q.dtype)
+                p_operand, ds_operand = tiles.as_operand(p, q), tiles.as_operand(ds, q)
+                dv_sum = hopper.warpgroup_mma(p_operand, dout, dv_tile, is_async=True)
+                dk_sum = hopper.warpgroup_mma(ds_operand, q, dk_tile, is_async=True)
+                if WITH_DQ:
+                    full = rings.acquire(shared.ds_ring, n)
+                    slot(shared.ds, 2 * n + HALF).store(ds)
+                    hopper.fence_async_shared()
+                    rings.arrive(full)
+                dv_tile, dk_tile = hopper.warpgroup_mma_wait(0, deps=[dv_sum, dk_sum])
+            rings.release(shared.q_ring, n)
+            if WITH_DQ and step > 0:  # a step late, so that neither consumer waits for the other
+                _add_dq(dq, shared, _queries(work, step - 1, done, GROUP, True), n - 1, done, HALF)
+            n += 1
+        if WITH_DQ:
+            if work.blocks > 0:
+                _add_dq(dq, shared, _queries(work, work.blocks * GROUP - 1, done, GROUP, True), n - 1, done, HALF)
+            rings.wait(shared.key_ring, 2 * done + 1 - HALF)
+            rings.release(shared.key_ring, 2 * done + 1 - HALF)
+        rings.release(shared.key_ring, 2 * done + HALF)
+        run = Run(sequence.batch, work.kv_head, first)
+        if WITH_DQ:
+            tiles.store_directly(dv_view, dv_tile, run, sequence.k_end)
+            tiles.store_directly(dk_view, dk_tile * call.scale, run, sequence.k_end)
+        else:
+            tiles.store(Array(dv, dv_view), shared.staging.index(HALF), dv_tile, run, sequence.k_end)
+            tiles.store(Array(dk, dk_view), shared.staging.index(HALF), dk_tile * call.scale, run, sequence.k_end)
+        done += 1
+        item = tiles.uniform(rings.receive(shared.queue, done))
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=SIZES)
+def backward_keys(
+    q_descriptor: tma.tensor_descriptor,
+    k_descriptor: tma.tensor_descriptor,
+    v_descriptor: tma.tensor_descriptor,
+    dout_descriptor: tma.tensor_descriptor,
+    dk_descriptor: tma.tensor_descriptor,
+    dv_descriptor: tma.tensor_descriptor,
+    dq_descriptor: tma.tensor_descriptor,
+    q_view: View,
+    k_view: View,
+    v_view: View,
+    dout_view: View,
+    dk_view: View,
+    dv_view: View,
+    stats: tma.tensor_descriptor,
+    counter: gl.tensor,
+    batching: Batching,
+    scale: gl.tensor,
+    batch: gl.tensor,
+    heads: gl.tensor,
+    q_len: gl.tensor,
+    k_len: gl.tensor,
+    lo: gl.tensor,
+    hi: gl.tensor,
+    GROUP: gl.constexpr,
+    STAGES: gl.constexpr,
+    KEY_STAGES: gl.constexpr = 2,
+    DS_STAGES: gl.constexpr = 2,
+    REGISTERS: gl.constexpr = 232,
+) -> None:
+    call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
+    q, k, v = Array(q_descriptor, q_view), Array(k_descriptor, k_view), Array(v_descriptor, v_view)
+    dout = Array(dout_descriptor, dout_view)
+    WITH_DQ: gl.constexpr = dq_descriptor is not None
+    if WITH_DQ:
+        ds = gl.allocate_shared_memory(q_descriptor.dtype, [2 * DS_STAGES, ROWS, ROWS], gl.NVMMASharedLayout(128, 16))
+        staging = tiles.new_tiles(dq_descriptor, 2)
+    else:
+        ds, staging = None, tiles.new_tiles(q_descriptor, 2)
+    shared = Shared(
+        rings.new_queue(counter, 2),
+        rings.new_ring(KEY_STAGES, 1, 2 if WITH_DQ else 1),
+        rings.new_ring(STAGES, 1, 2),
+        rings.new_ring(DS_STAGES, 2, k_descriptor.block_shape[3] // 64) if WITH_DQ else None,
+        tiles.new_tiles(k_descriptor, KEY_STAGES),
+        tiles.new_tiles(v_descriptor, KEY_STAGES),
+        tiles.new_tiles(q_descriptor, STAGES),
+        tiles.new_tiles(dout_descriptor, STAGES),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 1, 2 * ROWS], stats.layout),
+        ds,
+        staging,
+    )
+    gl.warp_specialize(
+        [
+            (_consume, (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, GROUP, 0)),
+            (_consume, (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, GROUP, 1)),
+            (_produce, (q, k, v, dout, stats, shared, call, GROUP)),
+        ],
+        [4, 4],
+        [REGISTERS, 504 - 2 * REGISTERS],
+    )

@@ -1,0 +1,210 @@
+"""The forward kernel for any window: persistent, with a producer and two consumer warpgroups of 64 queries each.
+
+A consumer takes the softmax of one tile of scores while the tensor cores multiply the previous one by V.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from ..common.arguments import SIZES, View
+from ..common.softmax import LOG2E, NO_PEAK, load_sinks
+from ..common.visibility import Batching, Sequence, Sizes, locate, reach, tile_count
+from . import rings, tiles
+from .rings import Queue, Ring, slot
+from .tiles import ROWS, Array, Call, Run
+
+
+class Shared(NamedTuple):
+    queue: Queue
+    q_ring: Ring  # the consumers take turns
+    k_ring: Ring
+    v_ring: Ring
+    q: gl.shared_memory_descriptor
+    k: gl.shared_memory_descriptor
+    v: gl.shared_memory_descriptor
+    staging: gl.shared_memory_descriptor
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    head: gl.tensor
+    begin: gl.tensor  # the first query
+    start: gl.tensor  # the first key
+    steps: gl.tensor  # tiles of keys; at least 1
+
+
+@gluon.jit
+def _item_count(call: Call, GROUP: gl.constexpr) -> gl.tensor:
+    return tile_count(call.batching, call.sizes, call.sizes.q_len, 1, 2 * ROWS) * call.sizes.heads * GROUP
+
+
+@gluon.jit
+def _work(call: Call, item: gl.tensor, GROUP: gl.constexpr, KEYS: gl.constexpr) -> Work:
+    """One sequence at a time, so that its K and V stay in L2, and within it the longest rows first."""
+    item = _item_count(call, GROUP) - 1 - item
+    heads = call.sizes.heads * GROUP
+    sequence, tile = locate(call.batching, call.sizes, item // heads, 1, 2 * ROWS, False)
+    begin = sequence.queries.begin + tile * 2 * ROWS
+    start, stop = reach(sequence.keys, begin, gl.minimum(begin + 2 * ROWS, sequence.queries.end))
+    return Work(sequence, item % heads, begin, start, gl.maximum((stop - start + KEYS - 1) // KEYS, 1))
+
+
+@gluon.jit
+def _produce(q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: Array, shared: Shared, call: Call, GROUP: gl.constexpr) -> None:
+    KEYS: gl.constexpr = shared.k.shape[1]
+    item, done, n = gl.program_id(0), 0, 0
+    while item < _item_count(call, GROUP):
+        work = _work(call, item, GROUP, KEYS)
+        for half in gl.static_range(2):
+            full = rings.acquire(shared.q_ring, 2 * done + half)
+            run = Run(work.sequence.batch, work.head, work.begin + half * ROWS)
+            tiles.load((q,), (slot(shared.q, 2 * done + half),), run, full)
+        for step in range(work.steps + 1):  # K runs one tile ahead of V, as the consumers use them
+            if step < work.steps:  # NaN in a hidden key's K does not survive the mask
+                keys = Run(work.sequence.batch, work.head // GROUP, work.start + step * KEYS)
+                tiles.load((k,), (slot(shared.k, n + step),), keys, rings.acquire(shared.k_ring, n + step))
+            if step > 0:
+                keys = Run(work.sequence.batch, work.head // GROUP, work.start + (step - 1) * KEYS)
+                v_full = rings.acquire(shared.v_ring, n + step - 1)
+                tiles.load_keys((v.descriptor,), (v.view,), (slot(shared.v, n + step - 1),), keys, v_full, call, work.sequence)
+        n += work.steps
+        done += 1
+        item = rings.draw(shared.queue, done)
+
+
+@gluon.jit
+def _softmax(x: gl.tensor, peak: gl.tensor, scale: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    peak = gl.maximum(peak, gl.max(x, 1) * scale)
+    return gl.exp2(x * scale - peak[:, None]), peak
+
+
+@gluon.jit
+def _turn(INSTRUCTION: gl.constexpr, HALF: gl.constexpr, TURNS: gl.constexpr) -> None:
+    """Named barriers 14 and 15 make the consumers start their matmuls in turn, so that their softmaxes alternate."""
+    if TURNS:
+        gl.inline_asm_elementwise(_barrier(INSTRUCTION, HALF), "=r", [], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def _barrier(instruction: str, half: int) -> str:
+    return f"bar.{instruction} {14 + half}, 256; mov.b32 $0, 0;"
+
+
+@gluon.jit
+def _consume(
+    out: Array,
+    lse: gl.tensor,
+    sinks: gl.tensor,
+    shared: Shared,
+    call: Call,
+    GROUP: gl.constexpr,
+    HALF: gl.constexpr,
+    TURNS: gl.constexpr,
+    Q_IN_REGISTERS: gl.constexpr,
+) -> None:
+    KEYS: gl.constexpr = shared.k.shape[1]
+    DIM: gl.constexpr = shared.k.shape[2]
+    scale = call.scale * LOG2E
+    item, done, n = gl.program_id(0), 0, 0
+    _turn("arrive", 0, TURNS and HALF == 1)
+    while item < _item_count(call, GROUP):
+        work = _work(call, item, GROUP, KEYS)
+        run = Run(work.sequence.batch, work.head, work.begin + HALF * ROWS)
+        sink = load_sinks(sinks, work.head)
+        rings.wait(shared.q_ring, 2 * done + HALF)
+        if Q_IN_REGISTERS:
+            q = slot(shared.q, 2 * done + HALF).load(tiles.operand(KEYS))
+            rings.release(shared.q_ring, 2 * done + HALF)
+        else:
+            q = slot(shared.q, 2 * done + HALF)
+        rings.wait(shared.k_ring, n)
+        x = hopper.warpgroup_mma_wait(0, deps=[tiles.start_scores(q, slot(shared.k, n))])  # [ROWS, KEYS]
+        rings.release(shared.k_ring, n)
+        x = tiles.hide(x, call, work.sequence, run.first, work.start)
+        x, peak = _softmax(x, gl.full([ROWS], NO_PEAK, gl.float32, gl.SliceLayout(1, x.type.layout)), scale)
+        total = gl.sum(x, 1)
+        p = tiles.as_operand(x, shared.v)
+        acc = tiles.zeros(DIM)
+        decay = gl.zeros_like(total)
+        for step in range(1, work.steps):
+            rings.wait(shared.k_ring, n + 1)
+            _turn("sync", HALF, TURNS)
+            scores = tiles.start_scores(q, slot(shared.k, n + 1))
+            acc = tiles.scale_rows(acc, decay)
+            rings.wait(shared.v_ring, n)
+            product = hopper.warpgroup_mma(p, slot(shared.v, n), acc, is_async=True)
+            _turn("arrive", 1 - HALF, TURNS)
+            x = hopper.warpgroup_mma_wait(1, deps=[scores])
+            rings.release(shared.k_ring, n + 1)
+            x, new_peak = _softmax(tiles.hide(x, call, work.sequence, run.first, work.start + step * KEYS), peak, scale)
+            decay = gl.exp2(peak - new_peak)
+            peak, total = new_peak, total * decay + gl.sum(x, 1)
+            acc, x = hopper.warpgroup_mma_wait(0, deps=[product, x])
+            rings.release(shared.v_ring, n)
+            p = tiles.as_operand(x, shared.v)
+            n += 1
+        if not Q_IN_REGISTERS:
+            rings.release(shared.q_ring, 2 * done + HALF)
+        rings.wait(shared.v_ring, n)
+        acc = hopper.warpgroup_mma(p, slot(shared.v, n), tiles.scale_rows(acc, decay))
+        rings.release(shared.v_ring, n)
+        n += 1
+        staging = shared.staging.index(HALF)
+        tiles.store_results(out, lse, staging, acc, peak, total, sink, call, run, work.sequence.queries.end, GROUP)
+        done += 1
+        item = tiles.uniform(rings.receive(shared.queue, done))
+    _turn("sync", 0, TURNS and HALF == 0)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=SIZES)
+def full_forward(
+    q_descriptor: tma.tensor_descriptor,
+    k_descriptor: tma.tensor_descriptor,
+    v_descriptor: tma.tensor_descriptor,
+    out_descriptor: tma.tensor_descriptor,
+    v_view: View,
+    out_view: View,
+    lse: gl.tensor,
+    sinks: gl.tensor,
+    counter: gl.tensor,
+    batching: Batching,
+    scale: gl.tensor,
+    batch: gl.tensor,
+    heads: gl.tensor,
+    q_len: gl.tensor,
+    k_len: gl.tensor,
+    lo: gl.tensor,
+    hi: gl.tensor,
+    GROUP: gl.constexpr,
+    STAGES: gl.constexpr,
+    REGISTERS: gl.constexpr,
+    TURNS: gl.constexpr,
+    Q_IN_REGISTERS: gl.constexpr,
+) -> None:
+    call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
+    q, k, v, out = q_descriptor, k_descriptor, Array(v_descriptor, v_view), Array(out_descriptor, out_view)
+    Q_STAGES: gl.constexpr = 2 if Q_IN_REGISTERS else 4
+    shared = Shared(
+        rings.new_queue(counter, 2),
+        rings.new_ring(Q_STAGES, 1, 1),
+        rings.new_ring(STAGES, 1, 2),
+        rings.new_ring(STAGES, 1, 2),
+        tiles.new_tiles(q, Q_STAGES),
+        tiles.new_tiles(k, STAGES),
+        tiles.new_tiles(k, STAGES),
+        tiles.new_tiles(q, 2),
+    )
+    gl.warp_specialize(
+        [
+            (_consume, (out, lse, sinks, shared, call, GROUP, 0, TURNS, Q_IN_REGISTERS)),
+            (_consume, (out, lse, sinks, shared, call, GROUP, 1, TURNS, Q_IN_REGISTERS)),
+            (_produce, (q, k, v, shared, call, GROUP)),
+        ],
+        [4, 4],
+        [REGISTERS, 504 - 2 * REGISTERS],
+    )

@@ -1,0 +1,224 @@
+"""Tiles of 64 or 128 tokens of one head: their layouts, loads, stores and products."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+from ..common.arguments import View
+from ..common.softmax import HIDDEN, finish, load_sinks
+from ..common.visibility import Batching, Sequence, Sizes, on_edge, restrict, seen_keys, unmasked
+from .compat import barrier, copy_load, tma_load, tma_store
+
+ROWS = gl.constexpr(64)  # of one warpgroup's matmul
+
+
+class Array(NamedTuple):
+    """One tensor, by TMA descriptor for whole tiles and by pointer for ragged ones."""
+
+    descriptor: tma.tensor_descriptor  # [batch, head, token, dim]
+    view: View
+
+
+class Call(NamedTuple):
+    batching: Batching
+    sizes: Sizes
+    scale: gl.tensor
+
+
+class Run(NamedTuple):
+    """The tokens from `first` of one head."""
+
+    batch: gl.tensor
+    head: gl.tensor
+    first: gl.tensor
+
+
+@gluon.constexpr_function
+def accumulator(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def operand(columns: int) -> gl.DotOperandLayout:
+    """The left operand of a product with `columns` columns."""
+    return gl.DotOperandLayout(0, accumulator(columns), 2)
+
+
+@gluon.jit
+def uniform(x: gl.tensor) -> gl.tensor:
+    """An int32 that the warp agrees on. Through a shuffle ptxas knows that, and cannot move work on it out of a loop."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32, False, 1)
+
+
+@gluon.jit
+def rows_of(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, ROWS, gl.SliceLayout(1, accumulator(COLUMNS)))
+
+
+@gluon.jit
+def columns_of(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator(COLUMNS)))
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(COLUMNS))
+
+
+@gluon.jit
+def scale_rows(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    return x * gl.convert_layout(factor, gl.SliceLayout(1, x.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def as_operand(x: gl.tensor, like: gl.shared_memory_descriptor) -> gl.tensor:
+    """`x`, ready to be multiplied by a tile of the type and width of `like`."""
+    return gl.convert_layout(x.to(like.dtype), operand(like.shape[len(like.shape) - 1]))
+
+
+@gluon.jit
+def start_scores(a: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
+    """Starts `a @ b.T`."""
+    return hopper.warpgroup_mma(a, b.permute((1, 0)), zeros(b.shape[0]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def new_tiles(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    block: gl.constexpr = descriptor.block_type
+    shape: gl.constexpr = [COUNT, block.shape[2], block.shape[3]]
+    return gl.allocate_shared_memory(block.element_ty, shape, gl.NVMMASharedLayout(128, block.element_ty.primitive_bitwidth))
+
+
+@gluon.jit
+def _pointers(x: View, run: Run, row: gl.tensor, column: gl.tensor) -> gl.tensor:
+    stride = uniform(x.token)  # this path is rare: its offsets must not take registers in the loops around it
+    start = run.batch.to(gl.int64) * x.batch + run.head.to(gl.int64) * x.head + run.first.to(gl.int64) * x.token
+    return x.data + gl.multiple_of(start, 8) + gl.multiple_of(row * stride, 8)[:, None] + column[None, :]
+
+
+@gluon.jit
+def load(descriptors: gl.tuple, tiles: gl.tuple, run: Run, full: gl.shared_memory_descriptor, MORE: gl.constexpr = 0) -> None:
+    """Starts the load of a tile of each tensor. They complete on `full`, which also awaits `MORE` bytes.
+
+    Rows outside the tensor are zero.
+    """
+    mbarrier.expect(full, len(tiles) * descriptors[0].block_type.nbytes + MORE)
+    for i in gl.static_range(len(tiles)):
+        tma_load(descriptors[i], [run.batch, run.head, run.first, 0], full, tiles[i])
+
+
+@gluon.jit
+def load_only(
+    descriptors: gl.tuple,
+    views: gl.tuple,
+    tiles: gl.tuple,
+    run: Run,
+    full: gl.shared_memory_descriptor,
+    begin: gl.tensor,
+    end: gl.tensor,
+    call: Call,
+    holes: gl.tensor,
+    MORE: gl.constexpr = 0,
+) -> None:
+    """As `load`, with zeros outside `[begin, end)` and in the key mask's holes, where memory may hold NaN.
+
+    TMA cannot leave out rows, so a tile that has such rows is copied by the warps, which wait for it.
+    """
+    SIZE: gl.constexpr = tiles[0].shape[0]
+    DIM: gl.constexpr = tiles[0].shape[1]
+    outside = (run.first + SIZE <= begin) | (run.first >= end)
+    whole = (gl.maximum(run.first, 0) >= begin) & (gl.minimum(run.first + SIZE, descriptors[0].shape[2]) <= end)
+    if holes is not None:
+        whole &= ~holes
+    if outside | whole:
+        load(descriptors, tiles, Run(run.batch, run.head, gl.where(outside, -SIZE, run.first)), full, MORE)
+    else:
+        layout: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
+        row = gl.arange(0, SIZE, gl.SliceLayout(1, layout))
+        column = gl.arange(0, DIM, gl.SliceLayout(0, layout))
+        wanted = (row >= begin - run.first) & (row < end - run.first)
+        if holes is not None:
+            wanted = unmasked(call.batching, call.sizes, run.batch, run.first + row, wanted)
+        for i in gl.static_range(len(tiles)):
+            copy_load(tiles[i], _pointers(views[i], run, row, column), wanted[:, None])
+        async_copy.commit_group()
+        async_copy.wait_group(0)
+        hopper.fence_async_shared()
+        barrier()
+        mbarrier.expect(full, MORE)
+
+
+@gluon.jit
+def load_keys(
+    descriptors: gl.tuple, views: gl.tuple, tiles: gl.tuple, run: Run, full: gl.shared_memory_descriptor, call: Call, sequence: Sequence
+) -> None:
+    begin, end = seen_keys(sequence)
+    load_only(descriptors, views, tiles, run, full, begin, end, call, sequence.holes)
+
+
+@gluon.jit
+def store_directly(view: View, x: gl.tensor, run: Run, end: gl.tensor) -> None:
+    row = rows_of(x.shape[1])
+    gl.store(_pointers(view, run, row, columns_of(x.shape[1])), x, (row < end - run.first)[:, None])
+
+
+@gluon.jit
+def stage(staging: gl.shared_memory_descriptor, x: gl.tensor) -> None:
+    """Puts `x` where TMA can read it, once TMA has read what was there."""
+    tma.store_wait(0)
+    barrier()
+    staging.store(x)
+    hopper.fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def store(array: Array, staging: gl.shared_memory_descriptor, x: gl.tensor, run: Run, end: gl.tensor) -> None:
+    """Stores the rows before `end`. The warpgroup must call `tma.store_wait(0)` before it exits."""
+    x = x.to(staging.dtype)
+    if gl.minimum(run.first + ROWS, array.descriptor.shape[2]) <= end:
+        stage(staging, x)
+        tma_store(array.descriptor, [run.batch, run.head, run.first, 0], staging)
+    else:
+        store_directly(array.view, x, run, end)
+
+
+@gluon.jit
+def lane_of(call: Call, run: Run, GROUP: gl.constexpr) -> gl.tensor:
+    return run.batch.to(gl.int64) * call.sizes.heads * GROUP + run.head
+
+
+@gluon.jit
+def hide(x: gl.tensor, call: Call, sequence: Sequence, begin: gl.tensor, first: gl.tensor) -> gl.tensor:
+    """Masks the scores of the queries from `begin` against the keys from `first`, if they need it."""
+    KEYS: gl.constexpr = x.shape[1]
+    if on_edge(sequence.keys, begin, begin + ROWS, first, KEYS):
+        x = restrict(x, sequence.keys, begin + rows_of(KEYS)[:, None], first, columns_of(KEYS)[None, :])
+    if call.batching.key_mask is not None and sequence.holes:
+        keys = first + columns_of(KEYS)
+        shown = unmasked(call.batching, call.sizes, sequence.batch, keys, (keys >= 0) & (keys < sequence.k_end))
+        x = gl.where(shown[None, :], x, HIDDEN)
+    return x
+
+
+@gluon.jit
+def store_results(
+    out: Array,
+    lse: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    acc: gl.tensor,
+    peak: gl.tensor,
+    total: gl.tensor,
+    sink: gl.tensor,
+    call: Call,
+    run: Run,
+    end: gl.tensor,
+    GROUP: gl.constexpr,
+) -> None:
+    factor, row_lse = finish(peak, total, sink)
+    row = gl.arange(0, ROWS, peak.type.layout)
+    gl.store(lse + lane_of(call, run, GROUP) * call.sizes.q_len + run.first + row, row_lse, row < end - run.first)
+    store(out, staging, scale_rows(acc, factor), run, end)
