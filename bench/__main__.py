@@ -35,10 +35,11 @@ def window(text: str) -> int | None:
 
 def measure(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    names = dict.fromkeys(suite.name for device in suites.SUITES.values() for suite in device)
     passes = dict.fromkeys(pass_ for kind in PASSES.values() for pass_ in kind)
     select = parser.add_argument_group("selectors", "Each replaces that axis in every chosen suite.").add_argument
-    parser.add_argument("--suite", nargs="+", default=(), choices=names, help="default: all of the device's")
+    parser.add_argument(
+        "--suite", nargs="+", default=(), choices=suites.SUITE_NAMES, help="default: all of the device's"
+    )
     select("--model", dest="models", nargs="+", choices=MODELS)
     select("--layout", dest="layouts", nargs="+", choices=("dense", "padded", "packed"))
     select("--window", dest="windows", nargs="+", type=window, metavar="KEYS|full")

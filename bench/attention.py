@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -49,9 +50,7 @@ class AttentionWork:
         if kind == "count":
             return self._count(implementation, pass_)
         if kind == "first-call":
-            first = self._call(implementation, pass_, windows) if pass_ == "backward" else None
-            seconds = timing.once(first or (lambda: self.warm(implementation, pass_)), device)
-            return timing.summary([seconds]) | self._check(implementation, pass_)
+            return self._first_call(implementation, pass_)
         verdict = self._check(implementation, pass_)
         run = self._call(implementation, pass_, windows)
         if kind == "host":
@@ -92,6 +91,14 @@ class AttentionWork:
                 ]
             self._verdicts[key] = max(verdicts, key=lambda verdict: verdict["status"] != "ok")
         return self._verdicts[key]
+
+    def _first_call(self, implementation: Implementation, pass_: str) -> Fields:
+        run: Run = partial(self.warm, implementation, pass_)
+        if pass_ == "backward":
+            sinks = self.inputs[3]
+            torch.autograd.grad(2 * sinks, sinks, sinks)  # Any first backward pays for torch's own imports.
+            run = self._call(implementation, pass_, self.case.windows)
+        return timing.summary([timing.once(run, self.case.device)]) | self._check(implementation, pass_)
 
     def _count(self, implementation: Implementation, pass_: str) -> Fields:
         """What the compiled sm_90 kernels do in the simulator. Work done by torch's own operators is not counted."""

@@ -11,9 +11,9 @@ from torch import Tensor
 # The kinds of measurement, and the passes of each. "inference" is a forward under no_grad; "both" is a forward and
 # its backward.
 PASSES = {
-    "time": ("forward", "backward", "both", "inference"),
-    "stack": ("forward", "backward", "both", "inference"),
-    "host": ("forward", "backward", "both", "inference"),
+    "time": ("inference", "forward", "backward", "both"),
+    "stack": ("inference", "forward", "backward", "both"),
+    "host": ("inference", "forward", "backward", "both"),
     "first-call": ("forward", "backward"),
     "count": ("forward", "backward"),
     "model": ("train", "prefill", "decode"),

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .cases import PASSES
 from .implementations import Implementation
-from .suites import Job
+from .suites import SUITE_NAMES, Job
 
 Row = dict[str, Any]
 FORMAT = 1
@@ -64,7 +65,14 @@ def load(paths: Sequence[Path]) -> dict[str, list[Row]]:
     for rows in merged.values():
         for group in grouped(list(rows.values())):
             _compare(group)
-    return {device: list(rows.values()) for device, rows in merged.items()}
+    return {device: _in_order(list(rows.values())) for device, rows in merged.items()}
+
+
+def _in_order(rows: list[Row]) -> list[Row]:
+    """By suite, case and pass. A file lists first whatever was recorded while compiling."""
+    ranks = {name: rank for rank, name in enumerate(SUITE_NAMES)}
+    cases = sorted(grouped(rows, WORK[:-1]), key=lambda case: ranks.get(case[0]["suite"], len(ranks)))
+    return [row for case in cases for row in sorted(case, key=lambda row: PASSES[row["kind"]].index(row["pass"]))]
 
 
 def grouped(rows: Sequence[Row], fields: Sequence[str] = WORK) -> list[list[Row]]:

@@ -74,6 +74,7 @@ SUITES = {
         Suite("counts", "count", lengths=(1024,), batches=(1,), implementations=_GPU_BACKENDS),
     ),
 }
+SUITE_NAMES = list(dict.fromkeys(suite.name for device in SUITES.values() for suite in device))
 
 
 @dataclass(eq=False)

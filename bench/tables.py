@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .results import Row, fastest, grouped
 
-_CLOCKS = {"host": "host time a call", "first-call": "first call, compiles included", "count": "counts, not timings"}
+_CLOCKS = {"host": "time until a call returns", "first-call": "compiles included", "count": "counts, not timings"}
 _PASS_NAMES = {"both": "fwd+bwd", "decode": "decode step", "train": "train step"}
 
 

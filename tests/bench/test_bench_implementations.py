@@ -35,6 +35,14 @@ def test_adapters_pass(name, layout):
     assert [measure(work, name, p)["status"] for p in ("inference", "forward", "backward", "both")] == ["ok"] * 4
 
 
+@pytest.mark.parametrize("kind", ["host", "first-call"])
+@pytest.mark.parametrize("pass_", ["forward", "backward"])
+def test_other_clocks_check_too(kind, pass_):
+    work = AttentionWork(case(kind=kind, length=8))
+    assert measure(work, "auto", pass_)["status"] == "ok"
+    assert measure(work, altered(lambda attend, *x: 2 * attend(*x)), pass_)["status"] == "wrong"
+
+
 @pytest.mark.parametrize("name", ["torch-cpu", "torch-cpu-bare"])
 def test_folded_sinks_are_exact(name):
     assert measure(AttentionWork(case(window=None)), name, "both")["status"] == "ok"
