@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_SCORES_AT_ONCE = 2**25
+_SCORES_AT_ONCE = 2**24
 
 
 class Error(NamedTuple):
@@ -115,7 +115,7 @@ def reference(
         dout, dlse, keep = (None if x is None else x[None] for x in (dout, dlse, keep))
     batch, tokens, heads, dim = q.shape
     device, slots = q.device, torch.arange(k.shape[1], device=q.device)
-    chosen = torch.arange(tokens, device=device)[slice(None) if rows is None else rows]
+    chosen = torch.arange(tokens, device=device)[slice(None) if rows is None else rows].contiguous()
     sinks = torch.full((heads,), -torch.inf, device=device) if sinks is None else sinks
     offsets = torch.as_tensor(len(slots) - tokens if q_offset is None else q_offset, device=device).expand(batch)
     scale = dim**-0.5 if scale is None else scale
@@ -137,7 +137,7 @@ def reference(
             r = chosen[part]
             if cu_seqlens_q is not None and cu_seqlens_k is not None:
                 cu_q, cu_k = cu_seqlens_q.long().clamp(0, tokens), cu_seqlens_k.long().clamp(0, len(slots))
-                of_row, of_slot = (r[:, None] >= cu_q).sum(1), (slots[:, None] >= cu_k).sum(1)
+                of_row, of_slot = torch.bucketize(r, cu_q, right=True), torch.bucketize(slots, cu_k, right=True)
                 visible = (of_row[:, None] == of_slot) & (of_slot > 0) & (of_slot < len(cu_k))
                 position = r + (cu_k - cu_q)[of_row.clamp(max=len(cu_q) - 1)]
             else:

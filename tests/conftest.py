@@ -38,8 +38,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _independent():
     torch.manual_seed(0)
+    yield
+    torch.cuda.empty_cache()  # Workers share one GPU.
 
 
 @pytest.fixture(scope="session")

@@ -80,8 +80,6 @@ def test_results_larger_than_32_bit_offsets(device):
             ends |= {"lse": results["lse"][..., -200:].clone(), "dsinks": results["dsinks"]}
             del results
             end.check(ends)
-    del whole
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -139,11 +137,15 @@ def test_nothing_waits_for_the_device(layout, gpu_backend, device):
     assert_identical(results, expected)
 
 
-def test_tf32_is_used_when_torch_allows_it(device, monkeypatch):
+def test_tf32_is_used_when_torch_allows_it(device):
     call = random_call(device, torch.float32, (2, 150), heads=(4, 2), dim=64, window=128)
     exact = call.run("auto")["out"]
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    rounded = attend(*call.inputs, window=128)[0]
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        rounded = attend(*call.inputs, window=128)[0]
+    finally:
+        matmul.fp32_precision = before
     assert not torch.equal(rounded, exact)
     # TF32 keeps three more bits than bfloat16.
     allowed = oracle.errors({"out": exact.bfloat16()}, *(x.bfloat16() for x in call.inputs), window=128)["out"]
