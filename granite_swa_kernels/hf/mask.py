@@ -16,7 +16,7 @@ from .packing import boundaries, find_documents, require
 _SELECTED_KEYS = {"compressed": "compressed keys", "sparse": "top-k key indices", "indexed": "top-k key indices"}
 _OVERLAY = (
     "granite_swa does not support or_mask_function, and_mask_function or block_sequence_ids; "
-    'pass a 4D attention_mask or use attn_implementation="eager"'
+    "pass a 4D attention_mask or use eager attention"
 )
 
 
@@ -105,7 +105,7 @@ def build_mask(
 
     causal = allow_is_bidirectional_skip is None  # only the builders of bidirectional masks pass it
     window = local_size if causal or local_size is None else local_size + 1
-    key_mask = prepare_padding_mask(attention_mask, kv_length, kv_offset)  # type: ignore[arg-type]
+    key_mask = prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if key_mask is not None:
         key_mask = key_mask[:, kv_offset : kv_offset + kv_length]
 

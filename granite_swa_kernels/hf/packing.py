@@ -18,6 +18,7 @@ TOKENS_PER_DOCUMENT = 64
 
 
 def require(condition: Tensor, message: str) -> None:
+    """Inductor pastes `message` into C++ unescaped, so it must hold no double quote."""
     if is_tracing(condition):
         torch._assert_async(condition, message)
     elif not condition:
@@ -60,6 +61,8 @@ def find_documents(
     previous = torch.where(real, slots, -1).cummax(1).values[:, :-1]  # the last real token before each of 1..S-1
     follows = real[:, 1:] & (previous >= 0)
     restarts = follows & (positions[:, 1:] <= positions.gather(1, previous.clamp(min=0)))
+    # After right padding, `generate` counts on from the padding's position 0. That is the same document.
+    restarts &= real[:, :-1] | (positions[:, 1:] == 0)
     if is_tracing(positions):
         require(
             ~(restarts.any() & first),

@@ -1,0 +1,111 @@
+"""ibm-granite/granite-4.0-350m, whose layers are GraniteSWA's without the window and the sinks."""
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from granite_swa_kernels import GraniteSWAConfig, GraniteSWAForCausalLM
+from granite_swa_kernels.__main__ import main
+
+from .test_commands import printed
+from .tiny import DEVICE, generate
+
+SOURCE = "ibm-granite/granite-4.0-350m"
+SHARED_SETTINGS = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "rms_norm_eps"),
+    *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling", "rope_parameters"),
+    *("max_position_embeddings", "tie_word_embeddings", "pad_token_id", "bos_token_id", "eos_token_id"),
+)
+PROMPT = "The capital of France is"
+STORY = (
+    "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote the weather in his book. "
+    "In winter the supply boat often stayed away for weeks, so he counted his tins and mended his nets. "
+)
+
+
+def as_granite_swa(source):
+    """Sinks of -1e4 take no weight, so on prompts within the window this is the source model."""
+    settings = {name: getattr(source.config, name) for name in SHARED_SETTINGS}
+    config = GraniteSWAConfig(intermediate_size=source.config.shared_intermediate_size, **settings)
+    weights = {}
+    for name, weight in source.state_dict().items():
+        layer, _, part = name.partition(".shared_mlp.")
+        if part == "input_linear.weight":
+            gate, up = (half.clone() for half in weight.chunk(2))
+            weights.update({f"{layer}.mlp.gate_proj.weight": gate, f"{layer}.mlp.up_proj.weight": up})
+        else:
+            weights[f"{layer}.mlp.down_proj.weight" if part else name] = weight
+    for index in range(config.num_hidden_layers):
+        weights[f"model.layers.{index}.self_attn.sinks"] = torch.full((config.num_attention_heads,), -1e4)
+    return GraniteSWAForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=source.dtype)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A GraniteSWA checkpoint folder, its tokenizer, and the source model's logits for the prompt."""
+    try:
+        download = snapshot_download(SOURCE, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    except Exception as error:  # the hub's errors and its HTTP client's share no other base class
+        pytest.skip(f"{SOURCE} cannot be downloaded: {error}")
+    source = AutoModelForCausalLM.from_pretrained(download, dtype=torch.float32, attn_implementation="eager")
+    tokenizer = AutoTokenizer.from_pretrained(download)
+    with torch.no_grad():
+        logits = source.to(DEVICE)(**tokenizer(PROMPT, return_tensors="pt").to(DEVICE), use_cache=False).logits
+    folder = tmp_path_factory.mktemp("trained")
+    as_granite_swa(source.to("cpu", torch.bfloat16)).save_pretrained(folder)  # the dtype it was stored in
+    tokenizer.save_pretrained(folder)
+    yield folder, tokenizer, logits
+    (folder / "model.safetensors").unlink()  # pytest keeps old temporary folders, and this is 700 MB
+
+
+def load(folder):
+    return GraniteSWAForCausalLM.from_pretrained(folder, dtype=torch.float32).to(DEVICE)
+
+
+@torch.no_grad()
+def test_without_sinks_it_is_the_source_model(trained):
+    folder, tokenizer, expected = trained
+    logits = load(folder)(**tokenizer(PROMPT, return_tensors="pt").to(DEVICE)).logits
+    torch.testing.assert_close(logits, expected, rtol=0, atol=2e-4)  # of logits up to 30, after 28 layers
+    assert tokenizer.decode(logits[0, -1].argmax()) == " Paris"
+
+
+def test_with_sinks_and_past_the_window_it_is_stock_eager(trained):
+    folder, tokenizer, _ = trained
+    model = load(folder).requires_grad_(False)
+    sinks = [layer.self_attn.sinks for layer in model.model.layers]
+    torch.manual_seed(0)
+    for sink in sinks:
+        sink.normal_().requires_grad_()
+    batch = tokenizer([STORY * 4, STORY], padding=True, padding_side="left", return_tensors="pt").to(DEVICE)
+    ids = batch.input_ids[:1]
+    assert ids.shape[1] > model.config.sliding_window
+
+    def run(implementation):
+        model.set_attn_implementation(implementation)
+        output = model(ids, labels=ids)
+        gradients = torch.stack(torch.autograd.grad(output.loss, sinks))
+        return (
+            output,
+            gradients,
+            generate(model, batch.input_ids, attention_mask=batch.attention_mask, max_new_tokens=3),
+        )
+
+    (output, gradients, generated), (stock_output, stock_gradients, stock_generated) = run("granite_swa"), run("eager")
+    with torch.no_grad():
+        exact = model.double()(ids).logits
+    rounding = (stock_output.logits - exact).abs().max()
+    assert (output.logits - exact).abs().max() <= 2 * rounding
+    torch.testing.assert_close(output.loss, stock_output.loss)
+    assert (gradients - stock_gradients).norm() < 1e-4 * stock_gradients.norm()
+    assert torch.equal(generated.sequences, stock_generated.sequences)
+    torch.testing.assert_close(generated.logits, stock_generated.logits, rtol=0, atol=2 * rounding.item())
+
+
+def test_demo_on_the_folder(trained, capsys):
+    assert main(["demo", "--model", str(trained[0]), "--prompt", PROMPT, "--new-tokens", "2"]) == 0
+    output = capsys.readouterr().out
+    assert "28 layers, 16/4 heads, head dim 64, window 128" in printed(output, "model")
+    assert printed(output, "granite_swa").startswith("' Paris")
+    assert printed(output, "stock eager").startswith("' Paris")
