@@ -43,7 +43,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     problem = checked_problem(*arguments[:-1])
     backend = dispatch.load(dispatch.choose(problem, arguments[-1], "forward"))
     out, lse = empty_results(problem.q, problem.v)
-    backend.forward(problem, out, lse)
+    with torch.cuda.device_of(problem.q):
+        backend.forward(problem, out, lse)
     return out, lse
 
 
@@ -57,7 +58,8 @@ def _backward(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *argu
     check_results(problem, out, lse, dout, dlse)
     backend = dispatch.load(dispatch.choose(problem, arguments[-1], "backward"))
     grads = Gradients.empty(*arguments[:4])
-    backend.backward(problem, out, lse, dout, dlse, grads)
+    with torch.cuda.device_of(problem.q):
+        backend.backward(problem, out, lse, dout, dlse, grads)
     return tuple(grads)
 
 
