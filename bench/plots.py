@@ -27,6 +27,7 @@ def headline(rows: Sequence[Row], device: str, path: Path) -> bool:
         axes.set_yticks(range(len(group)), [row["impl"] for row in group])
         axes.set(title=f"{tables.label(group[0])}, {tables.pass_name(group[0])}", xlabel="useful TFLOP/s")
         axes.margins(x=0.22)
+        axes.locator_params(axis="x", nbins=5)
 
     return _panels(grouped(rows, ("model", "layout", "batch", "length", "window")), draw, device, path)
 
