@@ -23,9 +23,18 @@ if RUNNER == "interpreter":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported, which the package does.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+os.environ.setdefault("GRANITE_SWA_TUNED", str(Path(__file__).parent))  # No tuned table is here: test those shipped.
 pytest.register_assert_rewrite("support")
 
 from granite_swa_kernels import dispatch  # noqa: E402
+from granite_swa_kernels.backends import tables  # noqa: E402
+
+# The interpreter's time goes by the number of tiles, whatever their size.
+INTERPRETER_TILES = {
+    "triton.forward": {"ROWS": 256, "KEYS": 128},
+    "triton.dq": {"ROWS": 256, "KEYS": 128, "TAIL": 64},
+    "triton.dkv": {"ROWS": 256, "KEYS": 128},
+}
 
 
 def pytest_report_header():
@@ -78,12 +87,14 @@ def kernels():
 
 
 @pytest.fixture(params=dispatch.BACKENDS)
-def backend(request):
+def backend(request, monkeypatch):
     """The name of each backend that the runner can run."""
     if request.param != "eager":
         request.getfixturevalue("kernels")
         if reason := dispatch.unavailable(request.param):
             pytest.skip(f"{request.param}: {reason}")
+        if RUNNER == "interpreter":
+            monkeypatch.setattr(tables, "entry", lambda problem: INTERPRETER_TILES)
     return request.param
 
 

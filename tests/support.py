@@ -47,6 +47,14 @@ class Call:
     def check(self, results, **extra):
         oracle.check(results, *self.inputs, dout=self.dout, dlse=self.dlse, **self.options, **extra)
 
+    def check_repeat(self, results, expected, backend):
+        """Two runs agree in every bit, except that `hopper` sums a full layer's dq in any order."""
+        any_order = backend in ("auto", "hopper") and self.options.get("window") is None
+        if any_order and not torch.are_deterministic_algorithms_enabled():
+            self.check({"dq": results["dq"]})
+            expected = expected | {"dq": results["dq"]}
+        assert_identical(results, expected)
+
     def verify(self, backend):
         """Runs and checks the call, with NaN in the slots that no query sees and in all fresh memory."""
         unseen = self.unseen_slots()

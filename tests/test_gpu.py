@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import assert_identical, attend, packed_call, padding_mask, random_call
+from support import attend, packed_call, padding_mask, random_call
 
 from granite_swa_kernels import dispatch, oracle
 
@@ -95,7 +95,7 @@ def test_cuda_graph_of_a_training_step(window, layout, gpu_backend, device):
         for name in ("cu_seqlens_q", "cu_seqlens_k"):
             call.options[name][1:4] = torch.tensor([3, 400, 710])
     graph.replay()
-    assert_identical(results, call.run(gpu_backend))
+    call.check_repeat(results, call.run(gpu_backend), gpu_backend)
 
 
 def test_cuda_graph_does_not_freeze_the_length(gpu_backend, device):
@@ -118,14 +118,16 @@ def test_cuda_graph_draws_a_new_dropout_mask(device):
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("layout", [*LAYOUTS, "offsets", "dropout"])
-def test_nothing_waits_for_the_device(layout, gpu_backend, device):
-    if layout == "offsets":
-        call = call_of("masked", device, 300, window=128, q_offset=torch.tensor([0, 5, -5]))
-    else:
-        call = call_of(
-            layout, device, 300, **({"dim": 64, "dropout_p": 0.1} if layout == "dropout" else {"window": 128})
-        )
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        *((layout, {"window": window}) for layout in LAYOUTS for window in (128, None)),
+        ("masked", {"window": 128, "q_offset": torch.tensor([0, 5, -5])}),
+        ("masked", {"window": 128, "dim": 64, "dropout_p": 0.1}),
+    ],
+)
+def test_nothing_waits_for_the_device(layout, options, gpu_backend, device):
+    call = call_of(layout, device, 300, **options)
     torch.manual_seed(1)
     expected = call.run(gpu_backend)
     torch.manual_seed(1)
@@ -134,7 +136,7 @@ def test_nothing_waits_for_the_device(layout, gpu_backend, device):
         results = call.run(gpu_backend)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_identical(results, expected)
+    call.check_repeat(results, expected, gpu_backend)
 
 
 def test_tf32_is_used_when_torch_allows_it(device):

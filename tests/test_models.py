@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_identical, packed_call, padding_mask, random_call
+from support import packed_call, padding_mask, random_call
 
 LAYERS = {"window": 128, "full": None}
 MODELS = {
@@ -39,6 +39,14 @@ def test_each_kernel_once(path, backend, device, half):
     call.verify(backend)
 
 
+@pytest.fixture(params=[False, True], ids=["default", "deterministic"])
+def _determinism(request):
+    torch.use_deterministic_algorithms(request.param)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("_determinism")
 @pytest.mark.parametrize("layer", LAYERS)
 def test_results_are_bitwise_repeatable(layer, backend, runner, request, device, half):
     """The simulator runs blocks and warps in a different order the second time."""
@@ -48,7 +56,7 @@ def test_results_are_bitwise_repeatable(layer, backend, runner, request, device,
         simulator = request.getfixturevalue("kernels")
         simulator.seed, simulator.early = 1, True
     for _ in range(5 if runner == "gpu" else 1):
-        assert_identical(call.run(backend), first)
+        call.check_repeat(call.run(backend), first, backend)
 
 
 @pytest.mark.parametrize(("arch", "queries", "window"), [("sm_86", 150, 128), ("sm_89", 1, 128), ("sm_120", 150, None)])

@@ -72,7 +72,7 @@ def test_strides_change_no_bit(window, layout, backend, device, half):
     if backend == "eager":  # The BLAS library picks its order of summation by strides.
         call.check(results)
     else:
-        assert_identical(results, call.run(backend))
+        call.check_repeat(results, call.run(backend), backend)
 
 
 def test_strided_key_mask_and_offsets(backend, device, half):

@@ -137,7 +137,7 @@ def test_activation_checkpointing(dropout_p, backend, device, half):
     torch.manual_seed(1)
     expected = call.run(backend)
     torch.manual_seed(1)
-    assert_identical(call.run(backend, partial(checkpoint, attend, use_reentrant=False)), expected)
+    call.check_repeat(call.run(backend, partial(checkpoint, attend, use_reentrant=False)), expected, backend)
 
 
 def test_inference_mode(backend, device, half):
