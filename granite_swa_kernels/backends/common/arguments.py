@@ -24,6 +24,11 @@ class View(NamedTuple):
     head: Any
 
 
+def launch(kernel: Any, blocks: int, *args: Any, **options: Any) -> None:
+    """The exponents need fused multiply-adds, which Triton's later releases make optional."""
+    kernel[(blocks,)](*args, enable_fp_fusion=True, **options)
+
+
 def view(x: Tensor) -> View:
     """Copies `x` only if its rows cannot be read with 16-byte loads."""
     *batch, token, head, dim = x.stride()
@@ -52,7 +57,7 @@ def batching(problem: Problem) -> Batching:
         batch, k_len = key_mask.shape
         key_mask = key_mask.contiguous().view(torch.uint8)
         spans = key_mask.new_empty(batch, 3, dtype=torch.int32)
-        mask_spans[(batch,)](key_mask, spans, k_len, num_warps=8)
+        launch(mask_spans, batch, key_mask, spans, k_len, num_warps=8)
     if q_offsets is not None:
         q_offsets = q_offsets.expand(problem.q.shape[0]).contiguous()
     return Batching(key_mask, spans, q_offsets, contiguous(problem.cu_seqlens_q), contiguous(problem.cu_seqlens_k))
@@ -72,4 +77,4 @@ def empty_statistics(lse: Tensor) -> Tensor:
 def launch_sink_gradient(problem: Problem, stats: Tensor, dsinks: Tensor) -> None:
     if problem.sinks is not None:
         q_len, heads, _ = problem.q.shape[-3:]
-        sink_gradient[(heads,)](problem.sinks.contiguous(), stats, dsinks, problem.q.shape[:-2].numel(), q_len, num_warps=32)
+        launch(sink_gradient, heads, problem.sinks.contiguous(), stats, dsinks, problem.q.shape[:-2].numel(), q_len, num_warps=32)

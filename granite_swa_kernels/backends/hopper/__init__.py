@@ -1,5 +1,7 @@
 """The Hopper backend: warp-specialised Gluon kernels for sm_90."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
@@ -8,7 +10,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from .. import device, tables
 from .. import triton as triton_backend
 from ..common import arguments
-from ..common.arguments import View, contiguous, tile_count, view
+from ..common.arguments import View, contiguous, launch, tile_count, view
 from ..problem import Gradients, Problem
 from .backward_keys import backward_keys
 from .dq_sum import BLOCK, begin_dq, end_dq
@@ -17,6 +19,11 @@ from .window import window_backward_queries, window_forward
 
 _PLAIN = NVMMASharedLayout(0, 32)
 _LAYOUTS = {size: NVMMASharedLayout(128, 8 * size, rank=4) for size in (2, 4)}
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Leaves out checks that `view` has made. They take longer than the rest of a launch."""
 
 
 def refusal(problem: Problem) -> str | None:
@@ -41,14 +48,14 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     shared = arguments.batching(problem), problem.scale, *sizes, problem.group
     heads = sizes.heads * problem.group
     if problem.width <= tables.NARROW:
-        grid = _grid(tile_count(problem, sizes.batch, sizes.q_len, 64) * heads)
+        items = tile_count(problem, sizes.batch, sizes.q_len, 64) * heads
         options = tables.entry(problem, "window")["hopper.forward"]
-        window_forward[grid](*map(_descriptor, (q, k, v, o)), k, v, o, *results, *shared, **options, maxnreg=168)
+        _launch(window_forward, items, *map(_descriptor, (q, k, v, o)), k, v, o, *results, *shared, **options)
     else:
-        grid = _grid(tile_count(problem, sizes.batch, sizes.q_len, 128) * heads)
+        items = tile_count(problem, sizes.batch, sizes.q_len, 128) * heads
         options = tables.entry(problem, "full")["hopper.forward"]
         descriptors = _descriptor(q), _descriptor(k, 128), _descriptor(v, 128), _descriptor(o)
-        full_forward[grid](*descriptors, v, o, *results, _counter(lse), *shared, **options, maxnreg=168)
+        _launch(full_forward, items, *descriptors, v, o, *results, _counter(lse), *shared, **options)
 
 
 def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> None:
@@ -56,41 +63,69 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Ten
     repeatable = narrow or not torch.are_deterministic_algorithms_enabled()  # the float32 dQ is summed in any order
     if not problem.q.numel() or not problem.k.numel() or not repeatable:
         return triton_backend.backward(problem, out, lse, dout, dlse, grads)
-    sizes = arguments.sizes(problem)
-    entry = tables.entry(problem, "window" if narrow else "full")
-    views = q, k, v, do, dk, dv = [view(x) for x in (problem.q, problem.k, problem.v, dout, grads.dk, grads.dv)]
-    dq = view(grads.dq)
-    lse, dlse = lse.contiguous(), contiguous(dlse)
     stats = arguments.empty_statistics(lse)
-    shared = arguments.batching(problem), problem.scale, *sizes, problem.group
-    heads, dim = problem.q.shape[-2:]
-    inputs = [_descriptor(x) for x in (q, k, v, do)]
-    pitch = stats.stride(-3)
-    pairs = TensorDescriptor(stats, [stats.numel() // pitch, 2 * sizes.q_len], [pitch, 1], [1, 128], _PLAIN)
-    keys_grid = _grid(tile_count(problem, sizes.batch, sizes.k_len, 128) * sizes.heads)
     if narrow:
-        grid = _grid(tile_count(problem, sizes.batch, sizes.q_len, 64) * heads)
-        window_backward_queries[grid](
-            *inputs, _descriptor(dq), k, v, dq, lse, dlse, stats, *shared, **entry["hopper.dq"], maxnreg=168
-        )
-        results = _descriptor(dk), _descriptor(dv), None
-        backward_keys[keys_grid](
-            *inputs, *results, *views, pairs, _counter(lse), *shared, **entry["hopper.dkv"], maxnreg=168
-        )
+        _window_backward(problem, lse.contiguous(), view(dout), contiguous(dlse), stats, grads)
     else:
-        dq_sum = lse.new_empty(*lse.shape, dim)
-        grid = (lse.numel() // sizes.q_len * -(-sizes.q_len // BLOCK.value),)
-        begin_dq[grid](view(out), do, lse, dlse, stats, dq_sum, heads, sizes.q_len, dim)
-        results = None, None, _descriptor(view(dq_sum.transpose(-2, -3)), columns=64)
-        backward_keys[keys_grid](
-            *inputs, *results, *views, pairs, _counter(lse), *shared, **entry["hopper.dkv"], maxnreg=168
-        )
-        end_dq[grid](dq_sum, dq, problem.scale, heads, sizes.q_len, dim)
+        _full_backward(problem, view(out), lse.contiguous(), view(dout), contiguous(dlse), stats, grads)
     arguments.launch_sink_gradient(problem, stats, grads.dsinks)
 
 
-def _grid(items: int) -> tuple[int]:
-    return (min(items, device.current().processors),)
+def _window_backward(
+    problem: Problem, lse: Tensor, dout: View, dlse: Tensor | None, stats: Tensor, grads: Gradients
+) -> None:
+    sizes, entry = arguments.sizes(problem), tables.entry(problem, "window")
+    q, k, v, dq, dk, dv = map(view, (problem.q, problem.k, problem.v, *grads[:3]))
+    inputs = [_descriptor(x) for x in (q, k, v, dout)]
+    shared = arguments.batching(problem), problem.scale, *sizes, problem.group
+
+    items = tile_count(problem, sizes.batch, sizes.q_len, 64) * sizes.heads * problem.group
+    results = _descriptor(dq), k, v, dq, lse, dlse, stats
+    _launch(window_backward_queries, items, *inputs, *results, *shared, **entry["hopper.dq"])
+
+    items = tile_count(problem, sizes.batch, sizes.k_len, 128) * sizes.heads
+    descriptors = *inputs, _descriptor(dk), _descriptor(dv), None, _pairs(stats, sizes.q_len)
+    views = q, k, v, dout, dk, dv
+    _launch(backward_keys, items, *descriptors, *views, _counter(lse), *shared, 1, **entry["hopper.dkv"])
+
+
+def _full_backward(
+    problem: Problem, out: View, lse: Tensor, dout: View, dlse: Tensor | None, stats: Tensor, grads: Gradients
+) -> None:
+    sizes, options = arguments.sizes(problem), tables.entry(problem, "full")["hopper.dkv"]
+    heads, dim = problem.q.shape[-2:]
+    dq_sum = lse.new_empty(*lse.shape, dim)
+    blocks = lse.numel() // sizes.q_len * -(-sizes.q_len // BLOCK.value)
+    launch(begin_dq, blocks, out, dout, lse, dlse, stats, dq_sum, heads, sizes.q_len, dim)
+
+    # The first tile of keys takes twice the mean time. With few tiles for each SM, the query heads get a block each.
+    key_tiles = tile_count(problem, sizes.batch, sizes.k_len, 128)
+    copies = problem.group if key_tiles * sizes.heads < 1.5 * device.current().processors else 1
+    sums = lse.new_empty(2, *problem.k.shape[:-2], heads, dim) if copies > 1 else None
+    inputs = view(problem.q), view(problem.k), view(problem.v), dout
+    dk, dv = map(view, (grads.dk, grads.dv) if sums is None else sums.unbind())
+    dq = _descriptor(view(dq_sum.transpose(-2, -3)), columns=64)
+    descriptors = *map(_descriptor, inputs), None, None, dq, _pairs(stats, sizes.q_len)
+    sizes = sizes._replace(heads=sizes.heads * copies)
+    shared = arguments.batching(problem), problem.scale, *sizes, problem.group // copies, copies
+    items = key_tiles * sizes.heads
+    _launch(backward_keys, items, *descriptors, *inputs, dk, dv, _counter(lse), *shared, **options)
+
+    launch(end_dq, blocks, dq_sum, view(grads.dq), problem.scale, heads, sizes.q_len, dim)
+    if sums is not None:
+        for result, total in zip((grads.dk, grads.dv), sums.unflatten(-2, (-1, copies)).sum(-2), strict=True):
+            result.copy_(total)
+
+
+def _pairs(stats: Tensor, q_len: int) -> TensorDescriptor:
+    """The statistics of 64 queries at a time."""
+    pitch = stats.stride(-3)
+    return _Descriptor(stats, [stats.numel() // pitch, 2 * q_len], [pitch, 1], [1, 128], _PLAIN)
+
+
+def _launch(kernel: Any, items: int, *args: Any, **options: Any) -> None:
+    """One block for each SM. Its three warpgroups start with 168 registers a thread, and then share them out."""
+    launch(kernel, min(items, device.current().processors), *args, maxnreg=168, **options)
 
 
 def _counter(like: Tensor) -> Tensor:
@@ -101,4 +136,4 @@ def _descriptor(x: View, rows: int = 64, columns: int | None = None) -> TensorDe
     *batch, tokens, heads, dim = x.data.shape
     shape = [batch[0] if batch else 1, heads, tokens, dim]
     block = [1, 1, rows, columns or dim]
-    return TensorDescriptor(x.data, shape, [x.batch, x.head, x.token, 1], block, _LAYOUTS[x.data.element_size()])
+    return _Descriptor(x.data, shape, [x.batch, x.head, x.token, 1], block, _LAYOUTS[x.data.element_size()])

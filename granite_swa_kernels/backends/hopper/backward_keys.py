@@ -85,9 +85,9 @@ def _queries(work: Work, step: gl.tensor, done: gl.tensor, GROUP: gl.constexpr, 
 
 
 @gluon.jit
-def _load_keys(k: Array, v: Array, shared: Shared, call: Call, work: Work, done: gl.tensor, HALF: gl.constexpr) -> None:
+def _load_keys(k: Array, v: Array, shared: Shared, call: Call, work: Work, done: gl.tensor, HALF: gl.constexpr, COPIES: gl.constexpr) -> None:
     n = 2 * done + HALF
-    run = Run(work.sequence.batch, work.kv_head, work.first + HALF * ROWS)
+    run = Run(work.sequence.batch, work.kv_head // COPIES, work.first + HALF * ROWS)
     full = rings.acquire(shared.key_ring, n)
     tiles.load_keys((k.descriptor, v.descriptor), (k.view, v.view), (slot(shared.k, n), slot(shared.v, n)), run, full, call, work.sequence)
 
@@ -102,6 +102,7 @@ def _produce(
     shared: Shared,
     call: Call,
     GROUP: gl.constexpr,
+    COPIES: gl.constexpr,
 ) -> None:
     WITH_DQ: gl.constexpr = shared.ds is not None
     item, done, n = gl.program_id(0), 0, 0
@@ -109,7 +110,7 @@ def _produce(
         work = _work(call, item)
         queries = work.sequence.queries
         steps = work.blocks * GROUP
-        _load_keys(k, v, shared, call, work, done, 0)
+        _load_keys(k, v, shared, call, work, done, 0, COPIES)
         for step in range(gl.maximum(steps, 1)):
             if step < steps:
                 run = _queries(work, step, done, GROUP, WITH_DQ)
@@ -120,7 +121,7 @@ def _produce(
                 at = [tiles.lane_of(call, run, GROUP).to(gl.int32), 2 * run.first]
                 tma_load(stats, at, full, slot(shared.stats, n + step))
             if step == 0:  # the second consumer is the last to let go of its keys, and the first need not wait for it
-                _load_keys(k, v, shared, call, work, done, 1)
+                _load_keys(k, v, shared, call, work, done, 1, COPIES)
         n += steps
         done += 1
         item = tiles.uniform(rings.draw(shared.queue, done))
@@ -156,7 +157,7 @@ def _add_dq(
 
 
 @gluon.jit
-def _consume(dq: tma.tensor_descriptor, dk: tma.tensor_descriptor, dv: tma.tensor_descriptor, dk_view: View, dv_view: View, shared: Shared, call: Call, GROUP: gl.constexpr, HALF: gl.constexpr) -> None:
+def _consume(dq: tma.tensor_descriptor, dk: tma.tensor_descriptor, dv: tma.tensor_descriptor, dk_view: View, dv_view: View, shared: Shared, call: Call, GROUP: gl.constexpr, HALF: gl.constexpr, OVERLAP: gl.constexpr) -> None:
     DIM: gl.constexpr = shared.k.shape[2]
     WITH_DQ: gl.constexpr = shared.ds is not None
     item, done, n = gl.program_id(0), 0, 0
@@ -184,11 +185,13 @@ def _consume(dq: tma.tensor_descriptor, dk: tma.tensor_descriptor, dv: tma.tenso
                     shown = unmasked(call.batching, call.sizes, sequence.batch, keys, (keys >= begin) & (keys < end))
                     x = restrict(x, sequence.queries, keys[:, None], token, tiles.columns_of(ROWS)[None, :], shown[:, None])
                 p = gl.exp2(x * (call.scale * LOG2E) - _statistics(slot(shared.stats, n))[0])
-                dp, p = hopper.warpgroup_mma_wait(0, deps=[products, p])
+                if OVERLAP:
+                    dv_sum = hopper.warpgroup_mma(tiles.as_operand(p, q), dout, dv_tile, is_async=True)
+                dp = hopper.warpgroup_mma_wait(1 if OVERLAP else 0, deps=[products])
                 ds = (p * (dp - _statistics(slot(shared.stats, n))[1])).to(q.dtype)
-                p_operand, ds_operand = tiles.as_operand(p, q), tiles.as_operand(ds, q)
-                dv_sum = hopper.warpgroup_mma(p_operand, dout, dv_tile, is_async=True)
-                dk_sum = hopper.warpgroup_mma(ds_operand, q, dk_tile, is_async=True)
+                if not OVERLAP:
+                    dv_sum = hopper.warpgroup_mma(tiles.as_operand(p, q), dout, dv_tile, is_async=True)
+                dk_sum = hopper.warpgroup_mma(tiles.as_operand(ds, q), q, dk_tile, is_async=True)
                 if WITH_DQ:
                     full = rings.acquire(shared.ds_ring, n)
                     slot(shared.ds, 2 * n + HALF).store(ds)
@@ -226,13 +229,13 @@ def backward_keys(
     dk_descriptor: tma.tensor_descriptor,
     dv_descriptor: tma.tensor_descriptor,
     dq_descriptor: tma.tensor_descriptor,
+    stats: tma.tensor_descriptor,
     q_view: View,
     k_view: View,
     v_view: View,
     dout_view: View,
     dk_view: View,
     dv_view: View,
-    stats: tma.tensor_descriptor,
     counter: gl.tensor,
     batching: Batching,
     scale: gl.tensor,
@@ -243,11 +246,14 @@ def backward_keys(
     lo: gl.tensor,
     hi: gl.tensor,
     GROUP: gl.constexpr,
+    COPIES: gl.constexpr,
     STAGES: gl.constexpr,
     KEY_STAGES: gl.constexpr = 2,
     DS_STAGES: gl.constexpr = 2,
+    OVERLAP: gl.constexpr = False,
     REGISTERS: gl.constexpr = 232,
 ) -> None:
+    """`COPIES` of the `heads` in a row read the same head of k and v, and each writes its own head of dk and dv."""
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
     q, k, v = Array(q_descriptor, q_view), Array(k_descriptor, k_view), Array(v_descriptor, v_view)
     dout = Array(dout_descriptor, dout_view)
@@ -272,9 +278,9 @@ def backward_keys(
     )
     gl.warp_specialize(
         [
-            (_consume, (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, GROUP, 0)),
-            (_consume, (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, GROUP, 1)),
-            (_produce, (q, k, v, dout, stats, shared, call, GROUP)),
+            (_consume, (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, GROUP, 0, OVERLAP)),
+            (_consume, (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, GROUP, 1, OVERLAP)),
+            (_produce, (q, k, v, dout, stats, shared, call, GROUP, COPIES)),
         ],
         [4, 4],
         [REGISTERS, 504 - 2 * REGISTERS],

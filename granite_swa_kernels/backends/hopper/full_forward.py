@@ -105,6 +105,7 @@ def _consume(
     HALF: gl.constexpr,
     TURNS: gl.constexpr,
     Q_IN_REGISTERS: gl.constexpr,
+    OVERLAP: gl.constexpr,
 ) -> None:
     KEYS: gl.constexpr = shared.k.shape[1]
     DIM: gl.constexpr = shared.k.shape[2]
@@ -143,6 +144,8 @@ def _consume(
             x, new_peak = _softmax(tiles.hide(x, call, work.sequence, run.first, work.start + step * KEYS), peak, scale)
             decay = gl.exp2(peak - new_peak)
             peak, total = new_peak, total * decay + gl.sum(x, 1)
+            if OVERLAP:
+                rings.hold(shared.v_ring, n)
             acc, x = hopper.warpgroup_mma_wait(0, deps=[product, x])
             rings.release(shared.v_ring, n)
             p = tiles.as_operand(x, shared.v)
@@ -185,6 +188,7 @@ def full_forward(
     REGISTERS: gl.constexpr,
     TURNS: gl.constexpr,
     Q_IN_REGISTERS: gl.constexpr,
+    OVERLAP: gl.constexpr,
 ) -> None:
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
     q, k, v, out = q_descriptor, k_descriptor, Array(v_descriptor, v_view), Array(out_descriptor, out_view)
@@ -201,8 +205,8 @@ def full_forward(
     )
     gl.warp_specialize(
         [
-            (_consume, (out, lse, sinks, shared, call, GROUP, 0, TURNS, Q_IN_REGISTERS)),
-            (_consume, (out, lse, sinks, shared, call, GROUP, 1, TURNS, Q_IN_REGISTERS)),
+            (_consume, (out, lse, sinks, shared, call, GROUP, 0, TURNS, Q_IN_REGISTERS, OVERLAP)),
+            (_consume, (out, lse, sinks, shared, call, GROUP, 1, TURNS, Q_IN_REGISTERS, OVERLAP)),
             (_produce, (q, k, v, shared, call, GROUP)),
         ],
         [4, 4],

@@ -65,6 +65,12 @@ def wait(ring: Ring, n: gl.tensor) -> None:
 
 
 @gluon.jit
+def hold(ring: Ring, n: gl.tensor) -> None:
+    """Waits again for an item in use. Its branch keeps ptxas from lifting a wait for a matmul over the work before."""
+    wait(ring, n)
+
+
+@gluon.jit
 def release(ring: Ring, n: gl.tensor) -> None:
     arrive(slot(ring.empty, n))
 

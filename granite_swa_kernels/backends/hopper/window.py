@@ -1,4 +1,4 @@
-"""The forward and dQ kernels for windows of up to 129 keys.
+"""The forward and dQ kernels for windows of up to 128 keys.
 
 64 queries see at most three tiles of 64 keys. Each block slides along a stretch of the sequence with those tiles in a
 ring in shared memory, loading one new tile for each 64 tokens. Its two consumer warpgroups take the group's heads in
@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..common.arguments import SIZES, View
 from ..common.softmax import LOG2E, NO_PEAK, load_sinks, statistics
-from ..common.visibility import Batching, Sequence, Sizes, bounds, locate, tile_count
+from ..common.visibility import Batching, Sequence, Sizes, locate, reach, tile_count
 from . import rings, tiles
 from .rings import Ring, slot
 from .tiles import ROWS, Array, Call, Run
@@ -93,28 +93,47 @@ def _start_products(a: gl.tensor, ring: gl.shared_memory_descriptor, oldest: gl.
 
 
 @gluon.jit
-def _hide(x: gl.tuple, call: Call, stop: Stop) -> gl.tuple:
-    begin = tiles.uniform(stop.begin)  # all heads have the same masks, but there are no registers to keep them in
-    return (
-        tiles.hide(x[0], call, stop.sequence, begin, stop.start),
-        tiles.hide(x[1], call, stop.sequence, begin, stop.start + ROWS),
-        tiles.hide(x[2], call, stop.sequence, begin, stop.start + 2 * ROWS),
-    )
+def _lower() -> gl.tensor:
+    """The triangle that the queries may see of the newest tile. Of the oldest they may see only the rest."""
+    column = tiles.columns_of(ROWS)[None, :]
+    row = tiles.rows_of(ROWS)[:, None] + tiles.uniform(gl.to_tensor(0))  # made afresh, not kept in 32 predicates
+    return (column & ~6) <= row - (column & 6)
+
+
+@gluon.jit
+def _fold(x: gl.tuple) -> gl.tuple:
+    """The two triangles as one tile, and the middle tile."""
+    return gl.where(_lower(), x[2], x[0]), x[1]
+
+
+@gluon.jit
+def _scores(x: gl.tuple, call: Call, stop: Stop) -> gl.tuple:
+    """Masks and folds. Away from a sequence's ends, folding is all the mask that a window of 128 needs."""
+    keys = stop.sequence.keys
+    start, end = reach(keys, stop.begin, stop.begin + ROWS)
+    if (end - start < 3 * ROWS - 1) | stop.sequence.holes:
+        begin = tiles.uniform(stop.begin)  # all heads have the same masks, but there are no registers to keep them in
+        x = (
+            tiles.hide(x[0], call, stop.sequence, begin, stop.start),
+            tiles.hide(x[1], call, stop.sequence, begin, stop.start + ROWS),
+            tiles.hide(x[2], call, stop.sequence, begin, stop.start + 2 * ROWS),
+        )
+    return _fold(x)
 
 
 @gluon.jit
 def _weigh(x: gl.tuple, scale: gl.tensor, shift: gl.tensor) -> gl.tuple:
-    shift = shift[:, None]
-    return gl.exp2(x[0] * scale - shift), gl.exp2(x[1] * scale - shift), gl.exp2(x[2] * scale - shift)
+    return gl.exp2(x[0] * scale - shift[:, None]), gl.exp2(x[1] * scale - shift[:, None])
 
 
 @gluon.jit
 def _combine(weights: gl.tuple, ring: gl.shared_memory_descriptor, oldest: gl.tensor) -> gl.tensor:
-    """The sum of the three tiles' rows, by these weights."""
-    a = tiles.as_operand(weights[0], ring), tiles.as_operand(weights[1], ring), tiles.as_operand(weights[2], ring)
-    acc = hopper.warpgroup_mma(a[0], slot(ring, oldest), tiles.zeros(ring.shape[2]), use_acc=False, is_async=True)
-    acc = hopper.warpgroup_mma(a[1], slot(ring, oldest + 1), acc, is_async=True)
-    acc = hopper.warpgroup_mma(a[2], slot(ring, oldest + 2), acc, is_async=True)
+    """The sum of the three tiles' rows, by these folded weights."""
+    middle = tiles.as_operand(weights[1], ring)
+    acc = hopper.warpgroup_mma(middle, slot(ring, oldest + 1), tiles.zeros(ring.shape[2]), use_acc=False, is_async=True)
+    lower = gl.where(_lower(), weights[0], 0.0)
+    acc = hopper.warpgroup_mma(tiles.as_operand(lower, ring), slot(ring, oldest + 2), acc, is_async=True)
+    acc = hopper.warpgroup_mma(tiles.as_operand(weights[0] - lower, ring), slot(ring, oldest), acc, is_async=True)
     return hopper.warpgroup_mma_wait(0, deps=[acc])
 
 
@@ -134,11 +153,11 @@ def _attend(
     q = slot(shared.q, n).load(tiles.operand(ROWS))
     rings.release(shared.q_ring, n)
     x = _start_products(q, shared.k, oldest)
-    x = _hide(hopper.warpgroup_mma_wait(0, deps=[x[0], x[1], x[2]]), call, stop)
+    x = _scores(hopper.warpgroup_mma_wait(0, deps=x), call, stop)
     scale = call.scale * LOG2E
-    peak = gl.maximum(gl.max(gl.maximum(gl.maximum(x[0], x[1]), x[2]), 1) * scale, NO_PEAK)
+    peak = gl.maximum(gl.max(gl.maximum(x[0], x[1]), 1) * scale, NO_PEAK)
     p = _weigh(x, scale, peak)
-    total = gl.sum(p[0] + p[1] + p[2], 1)
+    total = gl.sum(p[0] + p[1], 1)
     acc = _combine(p, shared.v, oldest)
     end = stop.sequence.queries.end
     tiles.store_results(results[0], results[1], slot(shared.staging, n), acc, peak, total, sink, call, run, end, GROUP)
@@ -162,20 +181,23 @@ def _differentiate(
     row_lse = gl.load(lse + index + row, valid, 0.0)
     rings.wait(shared.q_ring, n)
     x = _start_products(slot(shared.q, n), shared.k, oldest)
+    x = _scores(hopper.warpgroup_mma_wait(0, deps=x), call, stop)
+    x = hopper.warpgroup_mma_wait(0, deps=x)  # folds before dP starts, which needs the registers
+    rings.hold(shared.q_ring, n)
     dp = _start_products(slot(shared.dout, n), shared.v, oldest)
-    x = _hide(hopper.warpgroup_mma_wait(3, deps=x), call, stop)
     row_lse = gl.maximum(row_lse * LOG2E, NO_PEAK)
     p = _weigh(x, call.scale * LOG2E, row_lse)
-    dp = hopper.warpgroup_mma_wait(0, deps=dp)
+    rings.hold(shared.q_ring, n)
+    dp = _fold(hopper.warpgroup_mma_wait(0, deps=dp))
     rings.release(shared.q_ring, n)
-    delta = gl.sum(p[0] * dp[0] + p[1] * dp[1] + p[2] * dp[2], 1)
+    delta = gl.sum(p[0] * dp[0] + p[1] * dp[1], 1)
     if dlse is not None:
         delta -= gl.load(dlse + index + row, valid, 0.0)
     pairs = statistics(stats, lane, run.first, call.sizes.q_len) + 2 * row
     gl.store(pairs, row_lse, valid)
     gl.store(pairs + 1, delta, valid)
     delta = delta[:, None]
-    acc = _combine((p[0] * (dp[0] - delta), p[1] * (dp[1] - delta), p[2] * (dp[2] - delta)), shared.k, oldest)
+    acc = _combine((p[0] * (dp[0] - delta), p[1] * (dp[1] - delta)), shared.k, oldest)
     tiles.store(dq, slot(shared.staging, n), acc * call.scale, run, stop.sequence.queries.end)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import tables
 from ..common import arguments
-from ..common.arguments import contiguous, tile_count, view
+from ..common.arguments import contiguous, launch, tile_count, view
 from ..problem import Gradients, Problem
 from .backward_keys import backward_keys
 from .backward_queries import backward_queries
@@ -25,7 +25,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     blocks = tile_count(problem, sizes.batch, sizes.q_len * problem.group, tiles["ROWS"]) * sizes.heads
     views = map(view, (problem.q, problem.k, problem.v, out))
     shared = arguments.batching(problem), _scoring(problem), *sizes, *_constants(problem)
-    forward_kernel[(blocks,)](*views, lse, contiguous(problem.sinks), *shared, **tiles)
+    launch(forward_kernel, blocks, *views, lse, contiguous(problem.sinks), *shared, **tiles)
 
 
 def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> None:
@@ -38,11 +38,11 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Ten
 
     tiles = _whole_rows(problem, entry["triton.dq"])
     blocks = tile_count(problem, sizes.batch, sizes.q_len * problem.group, tiles["ROWS"]) * sizes.heads
-    backward_queries[(blocks,)](q, k, v, o, do, dq, lse, contiguous(dlse), stats, *shared, **tiles)
+    launch(backward_queries, blocks, q, k, v, o, do, dq, lse, contiguous(dlse), stats, *shared, **tiles)
 
     tiles = entry["triton.dkv"]
     blocks = tile_count(problem, sizes.batch, sizes.k_len, tiles["KEYS"]) * sizes.heads
-    backward_keys[(blocks,)](q, k, v, do, dk, dv, stats, *shared, **tiles)
+    launch(backward_keys, blocks, q, k, v, do, dk, dv, stats, *shared, **tiles)
     arguments.launch_sink_gradient(problem, stats, grads.dsinks)
 
 
