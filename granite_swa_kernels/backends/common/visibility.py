@@ -92,11 +92,36 @@ def restrict(x: tl.tensor, band: Band, i: tl.tensor, first: tl.tensor, column: t
 
 
 @triton.jit
-def unmasked(batching: Batching, sizes: Sizes, batch: tl.tensor, keys: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """`wanted`, less the keys that the key mask hides. Reads the mask only where `wanted`."""
+def unmasked(batching: Batching, sizes: Sizes, sequence: Sequence, keys: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """`wanted`, less the key mask's holes. Reads the mask only if there are any, and only where `wanted`."""
     if batching.key_mask is not None:
-        wanted &= tl.load(batching.key_mask + batch.to(tl.int64) * sizes.k_len + keys, wanted, 0) != 0
+        row = batching.key_mask + sequence.batch.to(tl.int64) * sizes.k_len
+        wanted &= tl.load(row + keys, wanted & sequence.holes, 1) != 0
     return wanted
+
+
+@triton.jit
+def hide(
+    x: tl.tensor,
+    batching: Batching,
+    sizes: Sizes,
+    sequence: Sequence,
+    begin: tl.tensor,
+    end: tl.tensor,
+    token: tl.tensor,
+    first: tl.tensor,
+    column: tl.tensor,
+) -> tl.tensor:
+    """Masks the scores `x` of the queries `token`, all in `[begin, end)`, against the keys `first + column`.
+
+    A tile that is on no edge and has no holes costs one branch.
+    """
+    if on_edge(sequence.keys, begin, end, first, x.shape[1]):
+        x = restrict(x, sequence.keys, token[:, None], first, column[None, :])
+    if batching.key_mask is not None and sequence.holes:
+        keys = first + column
+        x = tl.where(unmasked(batching, sizes, sequence, keys, (keys >= 0) & (keys < sequence.k_end))[None, :], x, HIDDEN)
+    return x
 
 
 @triton.jit

@@ -89,7 +89,7 @@ def _load_keys(k: Array, v: Array, shared: Shared, call: Call, work: Work, done:
     n = 2 * done + HALF
     run = Run(work.sequence.batch, work.kv_head // COPIES, work.first + HALF * ROWS)
     full = rings.acquire(shared.key_ring, n)
-    tiles.load_keys((k.descriptor, v.descriptor), (k.view, v.view), (slot(shared.k, n), slot(shared.v, n)), run, full, call, work.sequence)
+    tiles.load_only((k.descriptor, v.descriptor), (k.view, v.view), (slot(shared.k, n), slot(shared.v, n)), run, full, call, work.sequence, True)
 
 
 @gluon.jit
@@ -108,7 +108,6 @@ def _produce(
     item, done, n = gl.program_id(0), 0, 0
     while item < _item_count(call):
         work = _work(call, item)
-        queries = work.sequence.queries
         steps = work.blocks * GROUP
         _load_keys(k, v, shared, call, work, done, 0, COPIES)
         for step in range(gl.maximum(steps, 1)):
@@ -117,7 +116,7 @@ def _produce(
                 full = rings.acquire(shared.q_ring, n + step)
                 buffers = slot(shared.q, n + step), slot(shared.dout, n + step)
                 descriptors, views = (q.descriptor, dout.descriptor), (q.view, dout.view)
-                tiles.load_only(descriptors, views, buffers, run, full, queries.begin, queries.end, call, None, stats.block_type.nbytes)
+                tiles.load_only(descriptors, views, buffers, run, full, call, work.sequence, False, stats.block_type.nbytes)
                 at = [tiles.lane_of(call, run, GROUP).to(gl.int32), 2 * run.first]
                 tma_load(stats, at, full, slot(shared.stats, n + step))
             if step == 0:  # the second consumer is the last to let go of its keys, and the first need not wait for it
@@ -182,7 +181,7 @@ def _consume(dq: tma.tensor_descriptor, dk: tma.tensor_descriptor, dv: tma.tenso
                 x = hopper.warpgroup_mma_wait(1, deps=[scores])  # [keys, queries]
                 if ragged | on_edge(sequence.queries, first, first + ROWS, token, ROWS):
                     keys = first + tiles.rows_of(ROWS)
-                    shown = unmasked(call.batching, call.sizes, sequence.batch, keys, (keys >= begin) & (keys < end))
+                    shown = unmasked(call.batching, call.sizes, sequence, keys, (keys >= begin) & (keys < end))
                     x = restrict(x, sequence.queries, keys[:, None], token, tiles.columns_of(ROWS)[None, :], shown[:, None])
                 p = gl.exp2(x * (call.scale * LOG2E) - _statistics(slot(shared.stats, n))[0])
                 if OVERLAP:

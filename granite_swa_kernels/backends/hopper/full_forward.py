@@ -70,7 +70,7 @@ def _produce(q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: Array, share
             if step > 0:
                 keys = Run(work.sequence.batch, work.head // GROUP, work.start + (step - 1) * KEYS)
                 v_full = rings.acquire(shared.v_ring, n + step - 1)
-                tiles.load_keys((v.descriptor,), (v.view,), (slot(shared.v, n + step - 1),), keys, v_full, call, work.sequence)
+                tiles.load_only((v.descriptor,), (v.view,), (slot(shared.v, n + step - 1),), keys, v_full, call, work.sequence, True)
         n += work.steps
         done += 1
         item = rings.draw(shared.queue, done)

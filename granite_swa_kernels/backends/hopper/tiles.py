@@ -7,9 +7,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
+from ..common import visibility
 from ..common.arguments import View
-from ..common.softmax import HIDDEN, finish, load_sinks
-from ..common.visibility import Batching, Sequence, Sizes, on_edge, restrict, seen_keys, unmasked
+from ..common.softmax import finish
+from ..common.visibility import Batching, Sequence, Sizes, seen_keys, unmasked
 from .compat import barrier, copy_load, tma_load, tma_store
 
 ROWS = gl.constexpr(64)  # of one warpgroup's matmul
@@ -117,22 +118,25 @@ def load_only(
     tiles: gl.tuple,
     run: Run,
     full: gl.shared_memory_descriptor,
-    begin: gl.tensor,
-    end: gl.tensor,
     call: Call,
-    holes: gl.tensor,
+    sequence: Sequence,
+    OF_KEYS: gl.constexpr,
     MORE: gl.constexpr = 0,
 ) -> None:
-    """As `load`, with zeros outside `[begin, end)` and in the key mask's holes, where memory may hold NaN.
+    """As `load`, with zeros for the keys that the sequence does not see, or the queries that are not its own.
 
-    TMA cannot leave out rows, so a tile that has such rows is copied by the warps, which wait for it.
+    Those may hold NaN, and TMA cannot leave out rows, so a tile that has such rows is copied by the warps, which wait for it.
     """
     SIZE: gl.constexpr = tiles[0].shape[0]
     DIM: gl.constexpr = tiles[0].shape[1]
+    if OF_KEYS:
+        begin, end = seen_keys(sequence)
+    else:
+        begin, end = sequence.queries.begin, sequence.queries.end
     outside = (run.first + SIZE <= begin) | (run.first >= end)
     whole = (gl.maximum(run.first, 0) >= begin) & (gl.minimum(run.first + SIZE, descriptors[0].shape[2]) <= end)
-    if holes is not None:
-        whole &= ~holes
+    if OF_KEYS:
+        whole &= ~sequence.holes
     if outside | whole:
         load(descriptors, tiles, Run(run.batch, run.head, gl.where(outside, -SIZE, run.first)), full, MORE)
     else:
@@ -140,8 +144,8 @@ def load_only(
         row = gl.arange(0, SIZE, gl.SliceLayout(1, layout))
         column = gl.arange(0, DIM, gl.SliceLayout(0, layout))
         wanted = (row >= begin - run.first) & (row < end - run.first)
-        if holes is not None:
-            wanted = unmasked(call.batching, call.sizes, run.batch, run.first + row, wanted)
+        if OF_KEYS:
+            wanted = unmasked(call.batching, call.sizes, sequence, run.first + row, wanted)
         for i in gl.static_range(len(tiles)):
             copy_load(tiles[i], _pointers(views[i], run, row, column), wanted[:, None])
         async_copy.commit_group()
@@ -149,14 +153,6 @@ def load_only(
         hopper.fence_async_shared()
         barrier()
         mbarrier.expect(full, MORE)
-
-
-@gluon.jit
-def load_keys(
-    descriptors: gl.tuple, views: gl.tuple, tiles: gl.tuple, run: Run, full: gl.shared_memory_descriptor, call: Call, sequence: Sequence
-) -> None:
-    begin, end = seen_keys(sequence)
-    load_only(descriptors, views, tiles, run, full, begin, end, call, sequence.holes)
 
 
 @gluon.jit
@@ -195,13 +191,8 @@ def lane_of(call: Call, run: Run, GROUP: gl.constexpr) -> gl.tensor:
 def hide(x: gl.tensor, call: Call, sequence: Sequence, begin: gl.tensor, first: gl.tensor) -> gl.tensor:
     """Masks the scores of the queries from `begin` against the keys from `first`, if they need it."""
     KEYS: gl.constexpr = x.shape[1]
-    if on_edge(sequence.keys, begin, begin + ROWS, first, KEYS):
-        x = restrict(x, sequence.keys, begin + rows_of(KEYS)[:, None], first, columns_of(KEYS)[None, :])
-    if call.batching.key_mask is not None and sequence.holes:
-        keys = first + columns_of(KEYS)
-        shown = unmasked(call.batching, call.sizes, sequence.batch, keys, (keys >= 0) & (keys < sequence.k_end))
-        x = gl.where(shown[None, :], x, HIDDEN)
-    return x
+    token = begin + rows_of(KEYS)
+    return visibility.hide(x, call.batching, call.sizes, sequence, begin, begin + ROWS, token, first, columns_of(KEYS))
 
 
 @gluon.jit

@@ -72,7 +72,7 @@ def _produce(q: tma.tensor_descriptor, dout: tma.tensor_descriptor, k: Array, v:
         for tile in range(3 - stop.fresh, 3):
             keys = Run(stop.sequence.batch, stop.kv_head, stop.start + tile * ROWS)
             full = rings.acquire(shared.key_ring, loaded)
-            tiles.load_keys((k.descriptor, v.descriptor), (k.view, v.view), (slot(shared.k, loaded), slot(shared.v, loaded)), keys, full, call, stop.sequence)
+            tiles.load_only((k.descriptor, v.descriptor), (k.view, v.view), (slot(shared.k, loaded), slot(shared.v, loaded)), keys, full, call, stop.sequence, True)
             loaded += 1
         for head in range(stop.heads_begin, stop.heads_end):
             run = Run(stop.sequence.batch, head, stop.begin)

@@ -1,26 +1,25 @@
-"""For each class of problem: the tiles of each kernel, and the backend that `auto` takes for each pass.
+"""For each class of problem: the options of each kernel, and the backend that `auto` takes for each pass.
 
 `default.json` fits every supported GPU. `sm_<capability>.json` beside it overrides that, and the user's own file from
 `tune` overrides both.
 """
 
 import functools
-import json
+import warnings
 from pathlib import Path
-from typing import Any
 
 from .. import device
 from ..problem import Problem
+from . import files
+from .files import Entry, Table
 
-Entry = dict[str, Any]
-Table = dict[str, Entry]
 SHIPPED = Path(__file__).parent
-NARROW = 129  # the widest window that 64 queries see within three tiles of 64 keys
+NARROW = 128  # keys
 FEW_ROWS = 32
 
 
 def class_of(problem: Problem, work: str | None = None) -> str:
-    """Such as `window/d128/16bit`. No class boundary lies on a key length, so decoding never changes kernel."""
+    """Such as `window/d128/16bit`. No boundary between classes lies on a key length, so decoding keeps one kernel."""
     q, cu = problem.q, problem.cu_seqlens_q
     sequences = 1 if cu is None else cu.shape[0] - 1
     if work is None and q.shape[-3] * problem.group <= FEW_ROWS * sequences:
@@ -35,11 +34,16 @@ def entry(problem: Problem, work: str | None = None) -> Entry:
     return table(device.current().capability)[class_of(problem, work)]
 
 
+def shipped(capability: int) -> Table:
+    own = SHIPPED / f"sm_{capability}.json"
+    return files.merged(files.read(SHIPPED / "default.json"), files.read(own) if own.exists() else {})
+
+
 @functools.cache
 def table(capability: int) -> Table:
-    result: Table = {}
-    for path in (SHIPPED / "default.json", SHIPPED / f"sm_{capability}.json"):
-        if path.exists():
-            for name, values in json.loads(path.read_text())["classes"].items():
-                result.setdefault(name, {}).update(values)
-    return result
+    base, path = shipped(capability), files.user_path(capability)
+    try:
+        return files.merged(base, files.read_tuned(path, capability))
+    except files.UnusableError as error:
+        warnings.warn(f"granite_swa_kernels ignores {path}: {error}. Run `granite-swa tune` again.", stacklevel=2)
+        return base

@@ -69,6 +69,6 @@ def backward_keys(
         ds = p * (dropout(dp, scoring, index + row[None, :], keys[:, None]) - row_delta[None, :]) * slope
         dk_tile = tl.dot(ds.to(q_tile.dtype), q_tile, dk_tile, input_precision=PRECISION)
     begin, end = seen_keys(sequence)
-    seen = unmasked(batching, sizes, sequence.batch, keys, (keys >= begin) & (keys < end))[:, None]
+    seen = unmasked(batching, sizes, sequence, keys, (keys >= begin) & (keys < end))[:, None]
     store(at_run(dk, sequence, kv_head, first, owned, DIM), tl.where(seen, dk_tile * scoring.scale, 0.0))
     store(at_run(dv, sequence, kv_head, first, owned, V_DIM), tl.where(seen, dv_tile, 0.0))

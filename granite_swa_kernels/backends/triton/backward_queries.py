@@ -7,8 +7,8 @@ import triton.language as tl
 
 from ..common.arguments import SIZES, View
 from ..common.softmax import LOG2E, NO_PEAK, statistics
-from ..common.visibility import Batching, Sequence, Sizes, on_edge
-from .tiles import Keys, Rows, Scoring, at_rows, dropout, hide, load, load_keys, padded, query_tile, scores, steps, store
+from ..common.visibility import Batching, Sequence, Sizes, hide
+from .tiles import Keys, Rows, Scoring, at_rows, dropout, load, load_keys, padded, query_tile, scores, steps, store
 
 
 class Queries(NamedTuple):
@@ -27,19 +27,18 @@ class Weights(NamedTuple):
 def _weights(
     queries: Queries,
     keys: Keys,
+    batching: Batching,
+    sizes: Sizes,
     scoring: Scoring,
     sequence: Sequence,
     rows: Rows,
-    edge: tl.tensor,
     PRECISION: tl.constexpr,
-    HOLES: tl.constexpr,
 ) -> Weights:
     x, slope = scores(queries.q, keys.k, scoring, PRECISION)
     dp = tl.dot(queries.dout, tl.trans(keys.v), input_precision=PRECISION)
-    if HOLES or edge:
-        x = hide(x, sequence, rows, keys, HOLES)
+    x = hide(x, batching, sizes, sequence, rows.begin, rows.end, rows.token, keys.first, keys.column)
     p = tl.exp2(x * (scoring.scale * LOG2E) - queries.lse[:, None])
-    return Weights(p, dropout(dp, scoring, rows.index[:, None], keys.first + keys.column), slope)
+    return Weights(p, dropout(dp, scoring, rows.index[:, None], keys.first + keys.column[None, :]), slope)
 
 
 @triton.jit
@@ -52,42 +51,6 @@ def _add_dq(
 ) -> tl.tensor:
     ds = weights.p * (weights.dp - delta[:, None]) * weights.slope
     return tl.dot(ds.to(k_tile.dtype), k_tile, dq, input_precision=PRECISION)
-
-
-@triton.jit
-def _gradient(
-    queries: Queries,
-    delta: tl.tensor,
-    k: View,
-    v: View,
-    batching: Batching,
-    sizes: Sizes,
-    scoring: Scoring,
-    sequence: Sequence,
-    rows: Rows,
-    DIM: tl.constexpr,
-    V_DIM: tl.constexpr,
-    KEYS: tl.constexpr,
-    TAIL: tl.constexpr,
-    PRECISION: tl.constexpr,
-    HOLES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    dq = tl.zeros([delta.shape[0], padded(DIM)], tl.float32)
-    if TAIL:
-        body = load_keys(k, v, batching, sizes, sequence, rows, rows.start, KEYS, DIM, V_DIM, HOLES)
-        tail = load_keys(k, v, batching, sizes, sequence, rows, rows.start + KEYS, TAIL, DIM, V_DIM, HOLES)
-        of_body = _weights(queries, body, scoring, sequence, rows, True, PRECISION, HOLES)
-        of_tail = _weights(queries, tail, scoring, sequence, rows, True, PRECISION, HOLES)
-        delta += tl.sum(of_body.p * of_body.dp, 1) + tl.sum(of_tail.p * of_tail.dp, 1)
-        dq = _add_dq(_add_dq(dq, of_body, delta, body.k, PRECISION), of_tail, delta, tail.k, PRECISION)
-    else:
-        for step in range(steps(rows.start, rows.stop, KEYS, 1)):
-            first = rows.start + step * KEYS
-            keys = load_keys(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM, HOLES)
-            edge = on_edge(sequence.keys, rows.begin, rows.end, first, KEYS)
-            weights = _weights(queries, keys, scoring, sequence, rows, edge, PRECISION, HOLES)
-            dq = _add_dq(dq, weights, delta, keys.k, PRECISION)
-    return dq, delta
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -125,19 +88,24 @@ def backward_queries(
     q_tile = load(at_rows(q, sequence, rows, DIM))  # [ROWS, DIM]
     dout_tile = load(at_rows(dout, sequence, rows, V_DIM))  # [ROWS, V_DIM]
     queries = Queries(q_tile, dout_tile, tl.maximum(tl.load(lse + rows.index, rows.valid, 0.0) * LOG2E, NO_PEAK))
-    row_delta = tl.zeros([ROWS], tl.float32)
+    delta = tl.zeros([ROWS], tl.float32)
     if dlse is not None:
-        row_delta -= tl.load(dlse + rows.index, rows.valid, 0.0)
+        delta -= tl.load(dlse + rows.index, rows.valid, 0.0)
     if not TAIL:
         out_tile = load(at_rows(out, sequence, rows, V_DIM))
-        row_delta += tl.sum(out_tile.to(tl.float32) * dout_tile.to(tl.float32), 1)
-    if batching.key_mask is not None and sequence.holes:
-        dq_tile, row_delta = _gradient(
-            queries, row_delta, k, v, batching, sizes, scoring, sequence, rows, DIM, V_DIM, KEYS, TAIL, PRECISION, True
-        )
+        delta += tl.sum(out_tile.to(tl.float32) * dout_tile.to(tl.float32), 1)
+    acc = tl.zeros([ROWS, padded(DIM)], tl.float32)
+    if TAIL:
+        body = load_keys(k, v, batching, sizes, sequence, rows, rows.start, KEYS, DIM, V_DIM)
+        tail = load_keys(k, v, batching, sizes, sequence, rows, rows.start + KEYS, TAIL, DIM, V_DIM)
+        of_body = _weights(queries, body, batching, sizes, scoring, sequence, rows, PRECISION)
+        of_tail = _weights(queries, tail, batching, sizes, scoring, sequence, rows, PRECISION)
+        delta += tl.sum(of_body.p * of_body.dp, 1) + tl.sum(of_tail.p * of_tail.dp, 1)
+        acc = _add_dq(_add_dq(acc, of_body, delta, body.k, PRECISION), of_tail, delta, tail.k, PRECISION)
     else:
-        dq_tile, row_delta = _gradient(
-            queries, row_delta, k, v, batching, sizes, scoring, sequence, rows, DIM, V_DIM, KEYS, TAIL, PRECISION, False
-        )
-    store(at_rows(dq, sequence, rows, DIM), dq_tile * scoring.scale)
-    tl.store(statistics(stats, rows.lane, rows.token, q_len)[:, None] + tl.arange(0, 2), tl.join(queries.lse, row_delta), rows.valid[:, None])
+        for step in range(steps(rows.start, rows.stop, KEYS, 1)):
+            keys = load_keys(k, v, batching, sizes, sequence, rows, rows.start + step * KEYS, KEYS, DIM, V_DIM)
+            weights = _weights(queries, keys, batching, sizes, scoring, sequence, rows, PRECISION)
+            acc = _add_dq(acc, weights, delta, keys.k, PRECISION)
+    store(at_rows(dq, sequence, rows, DIM), acc * scoring.scale)
+    tl.store(statistics(stats, rows.lane, rows.token, q_len)[:, None] + tl.arange(0, 2), tl.join(queries.lse, delta), rows.valid[:, None])

@@ -5,44 +5,8 @@ import triton.language as tl
 
 from ..common.arguments import SIZES, View
 from ..common.softmax import LOG2E, NO_PEAK, finish, load_sinks
-from ..common.visibility import Batching, Sequence, Sizes, on_edge
-from .tiles import Rows, Scoring, at_rows, dropout, hide, load, load_keys, padded, query_tile, scores, steps, store
-
-
-@triton.jit
-def _attend(
-    q_tile: tl.tensor,
-    k: View,
-    v: View,
-    batching: Batching,
-    sizes: Sizes,
-    scoring: Scoring,
-    sequence: Sequence,
-    rows: Rows,
-    DIM: tl.constexpr,
-    V_DIM: tl.constexpr,
-    KEYS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    HOLES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    ROWS: tl.constexpr = q_tile.shape[0]
-    peak = tl.full([ROWS], NO_PEAK, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    acc = tl.zeros([ROWS, padded(V_DIM)], tl.float32)
-    scale = scoring.scale * LOG2E
-    for step in range(steps(rows.start, rows.stop, KEYS, 1)):
-        first = rows.start + step * KEYS
-        keys = load_keys(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM, HOLES)
-        x, _slope = scores(q_tile, keys.k, scoring, PRECISION)  # [ROWS, KEYS]
-        if HOLES or on_edge(sequence.keys, rows.begin, rows.end, first, KEYS):
-            x = hide(x, sequence, rows, keys, HOLES)
-        new_peak = tl.maximum(peak, tl.max(x, 1) * scale)
-        decay = tl.exp2(peak - new_peak)
-        p = tl.exp2(x * scale - new_peak[:, None])
-        peak, total = new_peak, total * decay + tl.sum(p, 1)
-        p = dropout(p, scoring, rows.index[:, None], keys.first + keys.column)
-        acc = tl.dot(p.to(keys.v.dtype), keys.v, acc * decay[:, None], input_precision=PRECISION)
-    return peak, total, acc
+from ..common.visibility import Batching, Sizes, hide
+from .tiles import Scoring, at_rows, dropout, load, load_keys, padded, query_tile, scores, steps, store
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -73,15 +37,21 @@ def forward(
     if rows.begin >= rows.end:
         return
     q_tile = load(at_rows(q, sequence, rows, DIM))  # [ROWS, DIM]
-    sink = load_sinks(sinks, rows.head)
-    if batching.key_mask is not None and sequence.holes:
-        peak, total, acc = _attend(
-            q_tile, k, v, batching, sizes, scoring, sequence, rows, DIM, V_DIM, KEYS, PRECISION, True
-        )
-    else:
-        peak, total, acc = _attend(
-            q_tile, k, v, batching, sizes, scoring, sequence, rows, DIM, V_DIM, KEYS, PRECISION, False
-        )
-    factor, row_lse = finish(peak, total, sink)
+    peak = tl.full([ROWS], NO_PEAK, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, padded(V_DIM)], tl.float32)
+    scale = scoring.scale * LOG2E
+    for step in range(steps(rows.start, rows.stop, KEYS, 1)):
+        first = rows.start + step * KEYS
+        keys = load_keys(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM)
+        x, _slope = scores(q_tile, keys.k, scoring, PRECISION)  # [ROWS, KEYS]
+        x = hide(x, batching, sizes, sequence, rows.begin, rows.end, rows.token, first, keys.column)
+        new_peak = tl.maximum(peak, tl.max(x, 1) * scale)
+        decay = tl.exp2(peak - new_peak)
+        p = tl.exp2(x * scale - new_peak[:, None])
+        peak, total = new_peak, total * decay + tl.sum(p, 1)
+        p = dropout(p, scoring, rows.index[:, None], first + keys.column[None, :])
+        acc = tl.dot(p.to(keys.v.dtype), keys.v, acc * decay[:, None], input_precision=PRECISION)
+    factor, row_lse = finish(peak, total, load_sinks(sinks, rows.head))
     store(at_rows(out, sequence, rows, V_DIM), acc * factor[:, None])
     tl.store(lse + rows.index, row_lse, rows.valid)

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from ..common.arguments import View
-from ..common.softmax import HIDDEN, LOG2E
-from ..common.visibility import Batching, Sequence, Sizes, locate, reach, restrict, unmasked
+from ..common.softmax import LOG2E
+from ..common.visibility import Batching, Sequence, Sizes, locate, reach, unmasked
 
 
 class Scoring(NamedTuple):
@@ -46,11 +46,10 @@ class Place(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """A tile of keys. Those not shown may hold NaN in memory, and are zero here."""
+    """A tile of keys. Those that no row sees may hold NaN in memory, and are zero here."""
 
     first: tl.tensor
-    column: tl.tensor  # [1, KEYS], counted from `first`
-    shown: tl.tensor  # [KEYS]
+    column: tl.tensor  # [KEYS], counted from `first`
     k: tl.tensor  # [KEYS, DIM]
     v: tl.tensor  # [KEYS, V_DIM]
 
@@ -126,23 +125,11 @@ def load_keys(
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
-    HOLES: tl.constexpr,
 ) -> Keys:
     column = tl.arange(0, KEYS)
-    shown = column < rows.stop - first
-    if HOLES:
-        shown = unmasked(batching, sizes, sequence.batch, first + column, shown)
+    shown = unmasked(batching, sizes, sequence, first + column, column < rows.stop - first)
     k_tile = load(at_run(k, sequence, rows.kv_head, first, shown, DIM))
-    return Keys(first, column[None, :], shown, k_tile, load(at_run(v, sequence, rows.kv_head, first, shown, V_DIM)))
-
-
-@triton.jit
-def hide(
-    x: tl.tensor, sequence: Sequence, rows: Rows, keys: Keys, HOLES: tl.constexpr
-) -> tl.tensor:
-    if HOLES:
-        x = tl.where(keys.shown[None, :], x, HIDDEN)
-    return restrict(x, sequence.keys, rows.token[:, None], keys.first, keys.column)
+    return Keys(first, column, k_tile, load(at_run(v, sequence, rows.kv_head, first, shown, V_DIM)))
 
 
 @triton.jit

@@ -1,0 +1,48 @@
+"""What `tune` may choose from. A candidate that does not fit a GPU fails to load there, and is dropped."""
+
+from typing import Any
+
+CLASSES = [
+    f"{work}/d{dim}/{bits}bit" for work in ("window", "full", "decode") for dim in (64, 128, 256) for bits in (16, 32)
+]
+Options = dict[str, Any]
+
+
+def choices(name: str, capability: int) -> dict[str, list[Any]]:
+    """The values that each key of a class's entry may take."""
+    work, dim, bits = name.split("/")
+    light = bits == "16bit" and dim != "d256"
+    kernels = dict(_LIGHT[work] if light else _HEAVY)
+    backends = ["triton"]
+    if light and capability == 90 and work != "decode":
+        kernels |= _HOPPER[work, dim]
+        backends.append("hopper")
+    return {"forward": backends, "backward": backends, **kernels}
+
+
+def _tiles(*tiles: tuple[int, int, int, int], **options: int) -> list[Options]:
+    return [dict(zip(("ROWS", "KEYS", "num_warps", "num_stages"), tile, strict=True)) | options for tile in tiles]
+
+
+_LIGHT = {
+    "window": {
+        "triton.forward": _tiles((128, 32, 8, 3), (128, 64, 8, 2), (64, 64, 4, 2), (64, 32, 4, 3)),
+        "triton.dq": _tiles((64, 128, 4, 1), (128, 128, 8, 1), TAIL=64) + _tiles((64, 32, 4, 2)),
+        "triton.dkv": _tiles((32, 64, 4, 3), (64, 64, 4, 2), (32, 64, 8, 2)),
+    },
+    "full": {
+        "triton.forward": _tiles((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 4, 2), (64, 64, 4, 2), (128, 32, 8, 2)),
+        "triton.dq": _tiles((128, 64, 8, 3), (64, 64, 4, 2), (64, 32, 4, 2)),
+        "triton.dkv": _tiles((64, 128, 8, 3), (32, 128, 8, 3), (32, 64, 4, 3), (32, 64, 8, 2)),
+    },
+    "decode": {"triton.forward": _tiles((16, 64, 4, 2), (16, 64, 4, 4), (16, 128, 4, 3), (64, 128, 4, 3))},
+}
+_HEAVY = {  # float32, and head dims above 128
+    "triton.forward": _tiles((16, 16, 8, 1), (32, 32, 8, 2), (64, 32, 8, 2), (64, 64, 4, 2), (128, 64, 8, 2)),
+    "triton.dq": _tiles((16, 16, 8, 1), (32, 16, 8, 2), (32, 32, 8, 1), (64, 32, 4, 2)),
+    "triton.dkv": _tiles((16, 16, 8, 1), (16, 32, 8, 1), (32, 32, 8, 2), (32, 64, 8, 2)),
+}
+_W=dict(REGISTERS=232,STAGES=4,KEY_STAGES=4)
+_HOPPER: dict[tuple[str, str], dict[str, list[Options]]] = {
+    (w,d): {"hopper.forward":[_W]} if w=="window" else {} for w in ("window","full") for d in ("d64","d128")
+}

@@ -1,0 +1,85 @@
+"""Runs one pass of one backend with given options. Only worker processes call these functions."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import dispatch, oracle
+from ..backends import device, tables
+from ..backends.problem import Gradients, empty_results
+from ..backends.tables.files import Entry
+from ..checks import checked_problem
+
+Shape = tuple[int, int, int]  # batch, queries, keys
+HEADS = 20, 4
+WINDOW = 128
+# The checked shapes have ragged edges, and several tiles for each block of a persistent kernel.
+CHECKED: dict[str, Shape] = {"window": (6, 1037, 1037), "full": (6, 1037, 1037), "decode": (3, 2, 333)}
+TIMED: dict[str, Shape] = {"window": (4, 8192, 8192), "full": (2, 8192, 8192), "decode": (16, 1, 4096)}
+
+
+class Trial(NamedTuple):
+    name: str  # the class
+    backend: str
+    which: dispatch.Pass
+    entry: Entry  # the class's whole entry
+    varied: str | None = None  # the key of `entry` that is on trial
+
+
+def warm(trial: Trial) -> None:
+    """Puts the trial's kernels in Triton's cache on disk."""
+    _prepare(trial, CHECKED)[0]()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()  # so that a fault or a hang counts against this trial
+
+
+def measure(trial: Trial) -> float:
+    """Microseconds a call. Raises if the result is wrong."""
+    import triton
+
+    call, check = _prepare(trial, CHECKED)
+    call()
+    check()
+    call = _prepare(trial, TIMED)[0]
+    quartiles = triton.runtime.driver.active.get_benchmarker()(call, quantiles=[0.25, 0.5, 0.75], warmup=5, rep=20)
+    return 1e3 * float(quartiles[1])
+
+
+@functools.lru_cache(maxsize=2)
+def _inputs(name: str, shape: Shape) -> list[Tensor]:
+    """q, k, v, sinks and dout."""
+    _, dim, bits = name.split("/")
+    (batch, queries, keys), (heads, kv_heads), where = shape, HEADS, device.current().memory
+    dtype = torch.bfloat16 if bits == "16bit" else torch.float32
+    torch.manual_seed(0)
+    q, k, v, dout = (
+        torch.randn(batch, *size, int(dim[1:]), dtype=dtype, device=where)
+        for size in ((queries, heads), (keys, kv_heads), (keys, kv_heads), (queries, heads))
+    )
+    return [q, k, v, 2 + 2 * torch.randn(heads, device=where), dout]
+
+
+def _prepare(trial: Trial, shapes: dict[str, Shape]) -> tuple[Callable[[], None], Callable[[], None]]:
+    """The call, and the check of its results."""
+    work = trial.name.partition("/")[0]
+    tables.table(device.current().capability)[trial.name] = trial.entry
+    q, k, v, sinks, dout = _inputs(trial.name, shapes[work])
+    window, left = (WINDOW, WINDOW - 1) if work == "window" else (None, None)
+    problem = checked_problem(q, k, v, sinks, None, None, None, None, None, None, left, 0, None, 0.0, None)
+    backend = dispatch.load(trial.backend)
+    out, lse = empty_results(q, v)
+    if trial.which == "forward":
+        results = {"out": out, "lse": lse}
+        call = functools.partial(backend.forward, problem, out, lse)
+    else:
+        backend.forward(problem, out, lse)
+        grads = Gradients.empty(q, k, v, sinks)
+        results = grads._asdict()
+        call = functools.partial(backend.backward, problem, out, lse, dout, None, grads)
+    for result in results.values():
+        result.fill_(torch.nan)
+    upstream = dout if trial.which == "backward" else None
+    return call, functools.partial(oracle.check, results, q, k, v, sinks, dout=upstream, window=window)

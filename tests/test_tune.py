@@ -1,0 +1,156 @@
+"""The parts of `tune` that need no GPU: its workers, its search and its files."""
+
+import json
+import os
+import time
+import warnings
+
+import pytest
+
+from granite_swa_kernels.__main__ import main
+from granite_swa_kernels.backends import tables
+from granite_swa_kernels.backends.tables import files
+from granite_swa_kernels.backends.tables.candidates import choices
+from granite_swa_kernels.tune import trial
+from granite_swa_kernels.tune.search import search
+from granite_swa_kernels.tune.workers import Failure, Workers
+
+pytest.importorskip("triton")
+WINDOW, FULL = "window/d128/16bit", "full/d128/16bit"
+
+
+def misbehave(task):
+    if task == "crash":
+        os._exit(1)
+    if task == "hang":
+        time.sleep(1000)
+    if task == "raise":
+        raise ValueError("wrong result")
+    return task.upper()
+
+
+def test_workers_outlive_errors_crashes_and_hangs():
+    with Workers(2, timeout=300, preload=["pytest", "granite_swa_kernels.__main__"]) as workers:
+        results = dict(workers.run(misbehave, ["a", "crash", "raise", "b"], time.monotonic() + 600))
+    assert results == {
+        "a": "A",
+        "crash": Failure("its process crashed"),
+        "raise": Failure("ValueError: wrong result"),
+        "b": "B",
+    }
+    with Workers(1, timeout=1) as workers:
+        results = list(workers.run(time.sleep, [1000, 1001], time.monotonic() + 600))
+    assert results == [(1000, Failure("no result within 1 s")), (1001, Failure("no result within 1 s"))]
+
+
+def test_workers_stop_at_the_deadline():
+    with Workers(1, timeout=1000) as workers:
+        assert list(workers.run(time.sleep, [1000], time.monotonic() + 0.2)) == []
+
+
+class Scripted:
+    """Stands in for the workers, with times given by a function."""
+
+    def __init__(self, microseconds):
+        self.microseconds = microseconds
+
+    def run(self, function, tasks, deadline, alone=False):
+        return [(task, None if function is trial.warm else self.microseconds(task)) for task in tasks]
+
+
+def winners(microseconds, seconds=1000):
+    return dict(search([WINDOW], tables.shipped(90), 90, Scripted(microseconds), time.monotonic() + seconds))
+
+
+def test_search_takes_the_fastest_that_is_right(capsys):
+    wrong, best = choices(WINDOW, 90)["triton.forward"][1:3]
+
+    def microseconds(task):
+        if task.backend == "hopper":
+            return 5.0 if task.which == "backward" else 50.0
+        if task.entry["triton.forward"] == wrong:
+            return Failure("out is wrong")
+        return 10.0 if task.entry["triton.forward"] == best else 20.0
+
+    entry = winners(microseconds)[WINDOW]
+    assert (entry["triton.forward"], entry["forward"], entry["backward"]) == (best, "triton", "hopper")
+    assert "out is wrong" in capsys.readouterr().out
+
+
+def test_search_turns_off_a_backend_that_fails():
+    entry = winners(lambda task: Failure("hang") if task.backend == "hopper" else 1.0)[WINDOW]
+    assert entry["forward"] == entry["backward"] == "triton"
+    assert not any(key.startswith("hopper.") for key in entry)
+
+
+def test_search_saves_nothing_undecided():
+    assert winners(lambda task: 1.0, seconds=0) == {}
+    assert winners(lambda task: Failure("out of memory")) == {}
+
+
+@pytest.fixture
+def tuned(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRANITE_SWA_TUNED", str(tmp_path))
+    tables.table.cache_clear()
+    path = files.user_path(90)
+    files.write(path, {WINDOW: {"forward": "triton", "triton.dq": choices(WINDOW, 90)["triton.dq"][-1]}}, 90, "a GPU")
+    yield path
+    tables.table.cache_clear()
+
+
+def test_a_saved_table_overrides_only_what_it_names(tuned):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        table, shipped = tables.table(90), tables.shipped(90)
+    assert table[WINDOW] == shipped[WINDOW] | {"forward": "triton", "triton.dq": choices(WINDOW, 90)["triton.dq"][-1]}
+    assert table[FULL] == shipped[FULL]
+
+
+def test_a_table_saved_by_another_editor_still_opens(tuned):
+    expected = files.read_tuned(tuned, 90)
+    text = json.dumps(json.loads(tuned.read_text()), indent=4).replace("\n", "\r\n")
+    tuned.write_bytes(text.encode("utf-8-sig"))
+    assert files.read_tuned(tuned, 90) == expected != {}
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:50], "damaged"),
+        (lambda text: "[]", "damaged"),
+        (lambda text: text.replace('"classes": {', '"classes": {"full/d64/16bit": 3, '), "damaged"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "format 2"),
+        (lambda text: text.replace('"triton": "3', '"triton": "2'), "Triton 2"),
+        (lambda text: text.replace('"capability": 90', '"capability": 80'), "sm_80"),
+        (lambda text: text.replace('"ROWS": 64', '"ROWS": 63'), "does not offer triton.dq"),
+        (lambda text: text.replace('"forward": "triton"', '"forward": "magic"'), "does not offer forward"),
+    ],
+)
+def test_a_damaged_or_outdated_table_is_ignored_with_a_message(tuned, damage, message):
+    tuned.write_text(damage(tuned.read_text()))
+    with pytest.warns(UserWarning, match=message):
+        assert tables.table(90) == tables.shipped(90)
+
+
+@pytest.mark.parametrize("which", ["forward", "backward"])
+def test_a_trial_checks_its_results(kernel_backend, runner, monkeypatch, which):
+    if runner == "interpreter":
+        pytest.skip("trials run in bfloat16")
+    monkeypatch.setitem(trial.CHECKED, "window", (1, 70, 70))
+    monkeypatch.setitem(trial.TIMED, "window", (1, 70, 70))
+    from granite_swa_kernels import dispatch
+    from granite_swa_kernels.backends import device
+
+    task = trial.Trial(WINDOW, kernel_backend, which, tables.table(device.current().capability)[WINDOW])
+    assert trial.measure(task) > 0
+    monkeypatch.setattr(dispatch.load(kernel_backend), which, lambda *arguments: None)
+    with pytest.raises(AssertionError, match="largest error nan"):
+        trial.measure(task)
+
+
+def test_the_command_needs_a_gpu(runner, tmp_path):
+    if runner == "gpu":
+        pytest.skip("there is one")
+    with pytest.raises(SystemExit, match="GPU|Triton"):
+        main(["tune", "--output", str(tmp_path / "new" / "table.json")])
+    assert not list(tmp_path.iterdir())
