@@ -192,7 +192,7 @@ def _report(fused: Run, stock: Run) -> None:
 def _difference(pairs: list[tuple[Tensor, Tensor]]) -> str:
     error = torch.stack([(ours.float() - theirs.float()).norm() for ours, theirs in pairs]).norm()
     size = torch.stack([theirs.float().norm() for _, theirs in pairs]).norm()
-    return f"{(error / size).item():.1e}"
+    return f"{(error / size).item():.1e}" if error else "0"
 
 
 def _row(label: str, text: str) -> None:

@@ -86,21 +86,22 @@ def test_with_sinks_and_past_the_window_it_is_stock_eager(trained):
         model.set_attn_implementation(implementation)
         output = model(ids, labels=ids)
         gradients = torch.stack(torch.autograd.grad(output.loss, sinks))
-        return (
-            output,
-            gradients,
-            generate(model, batch.input_ids, attention_mask=batch.attention_mask, max_new_tokens=3),
-        )
+        generated = generate(model, batch.input_ids, attention_mask=batch.attention_mask, max_new_tokens=3)
+        logits = torch.cat([output.logits[0], *torch.stack(generated.logits, dim=1)])
+        return output.loss, gradients, generated.sequences, logits
 
-    (output, gradients, generated), (stock_output, stock_gradients, stock_generated) = run("granite_swa"), run("eager")
-    with torch.no_grad():
-        exact = model.double()(ids).logits
-    rounding = (stock_output.logits - exact).abs().max()
-    assert (output.logits - exact).abs().max() <= 2 * rounding
-    torch.testing.assert_close(output.loss, stock_output.loss)
+    loss, gradients, sequences, logits = run("granite_swa")
+    stock_loss, stock_gradients, stock_sequences, stock_logits = run("eager")
+    torch.testing.assert_close(loss, stock_loss)
     assert (gradients - stock_gradients).norm() < 1e-4 * stock_gradients.norm()
-    assert torch.equal(generated.sequences, stock_generated.sequences)
-    torch.testing.assert_close(generated.logits, stock_generated.logits, rtol=0, atol=2 * rounding.item())
+    assert torch.equal(sequences, stock_sequences)
+
+    # After 28 layers, float32 rounding shows in the logits. So both runs are held to each row alone in float64.
+    with torch.no_grad():
+        pads = (batch.attention_mask == 0).sum(1).tolist()
+        long, short = (model.double()(row[None, pad:-1]).logits[0] for row, pad in zip(sequences, pads, strict=True))
+    exact = torch.cat([long[:-2], long[-3:], short[-3:]])
+    assert (logits - exact).norm() <= 2 * (stock_logits - exact).norm() < 1e-4 * exact.norm()
 
 
 def test_demo_on_the_folder(trained, capsys):
