@@ -59,7 +59,9 @@ def compile_class(name, backend, masked):
     q = torch.empty(1, 1 if work == "decode" else 256, 5, int(dim[1:]), dtype=dtype, requires_grad=True)
     k = q.new_empty(1, 256, 1, q.shape[-1])
     key_mask = torch.ones(1, 256, dtype=torch.bool) if masked else None
-    out = attention(q, k, k, torch.zeros(5), window=128 if work == "window" else None, key_mask=key_mask, backend=backend)
+    out = attention(
+        q, k, k, torch.zeros(5), window=128 if work == "window" else None, key_mask=key_mask, backend=backend
+    )
     out.backward(out)
 
 

@@ -151,6 +151,6 @@ def test_a_trial_checks_its_results(kernel_backend, runner, monkeypatch, which):
 def test_the_command_needs_a_gpu(runner, tmp_path):
     if runner == "gpu":
         pytest.skip("there is one")
-    with pytest.raises(SystemExit, match="GPU|Triton"):
+    with pytest.raises(SystemExit, match=r"GPU|Triton"):
         main(["tune", "--output", str(tmp_path / "new" / "table.json")])
     assert not list(tmp_path.iterdir())

@@ -53,7 +53,9 @@ def run(args: argparse.Namespace) -> int:
         saved = {}
 
     count = max(1, min(len(os.sched_getaffinity(0)), 16, torch.cuda.mem_get_info()[0] // _BYTES_A_WORKER))
-    print(f"Tuning on {name} (sm_{capability}) for at most {args.budget:g} s, compiling in {count} processes", flush=True)
+    print(
+        f"Tuning on {name} (sm_{capability}) for at most {args.budget:g} s, compiling in {count} processes", flush=True
+    )
     current = files.merged(tables.shipped(capability), saved)
     finished = []
     with Workers(count, args.timeout, preload=[trial.__name__, "triton"]) as workers:

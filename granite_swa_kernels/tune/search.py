@@ -68,5 +68,10 @@ def _time(trials: Sequence[Trial], workers: Workers, deadline: float) -> list[Tr
 
 
 def _report(trial: Trial, result: Any) -> None:
-    what = f"{trial.varied} {json.dumps(trial.entry[trial.varied])}" if trial.varied else f"{trial.which}: {trial.backend}"
-    print(f"     dropped  {what}: {result.reason}" if isinstance(result, Failure) else f"{result:9.1f} us  {what}", flush=True)
+    what = (
+        f"{trial.varied} {json.dumps(trial.entry[trial.varied])}" if trial.varied else f"{trial.which}: {trial.backend}"
+    )
+    print(
+        f"     dropped  {what}: {result.reason}" if isinstance(result, Failure) else f"{result:9.1f} us  {what}",
+        flush=True,
+    )

@@ -77,4 +77,13 @@ def empty_statistics(lse: Tensor) -> Tensor:
 def launch_sink_gradient(problem: Problem, stats: Tensor, dsinks: Tensor) -> None:
     if problem.sinks is not None:
         q_len, heads, _ = problem.q.shape[-3:]
-        launch(sink_gradient, heads, problem.sinks.contiguous(), stats, dsinks, problem.q.shape[:-2].numel(), q_len, num_warps=32)
+        launch(
+            sink_gradient,
+            heads,
+            problem.sinks.contiguous(),
+            stats,
+            dsinks,
+            problem.q.shape[:-2].numel(),
+            q_len,
+            num_warps=32,
+        )

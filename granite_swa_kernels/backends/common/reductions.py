@@ -31,9 +31,7 @@ def mask_spans(key_mask: tl.tensor, spans: tl.tensor, k_len: tl.tensor) -> None:
 
 
 @triton.jit(do_not_specialize=["rows", "q_len"])
-def sink_gradient(
-    sinks: tl.tensor, stats: tl.tensor, dsinks: tl.tensor, rows: tl.tensor, q_len: tl.tensor
-) -> None:
+def sink_gradient(sinks: tl.tensor, stats: tl.tensor, dsinks: tl.tensor, rows: tl.tensor, q_len: tl.tensor) -> None:
     """One block a head: `-sum(exp(sink - lse) * delta)` over its `rows` queries, in a fixed order."""
     BLOCK: tl.constexpr = 16384
     head, heads = tl.program_id(0), tl.num_programs(0)

@@ -75,7 +75,9 @@ def on_edge(band: Band, begin: tl.tensor, end: tl.tensor, first: tl.tensor, SIZE
 
 
 @triton.jit
-def restrict(x: tl.tensor, band: Band, i: tl.tensor, first: tl.tensor, column: tl.tensor, shown: tl.tensor = None) -> tl.tensor:
+def restrict(
+    x: tl.tensor, band: Band, i: tl.tensor, first: tl.tensor, column: tl.tensor, shown: tl.tensor = None
+) -> tl.tensor:
     """The tile `x`, with -inf where `i` does not meet `first + column`. A row that is not `shown` meets nothing.
 
     The test is in floats, by the distance from the range's middle: with comparisons ptxas runs out of predicates and
@@ -120,7 +122,9 @@ def hide(
         x = restrict(x, sequence.keys, token[:, None], first, column[None, :])
     if batching.key_mask is not None and sequence.holes:
         keys = first + column
-        x = tl.where(unmasked(batching, sizes, sequence, keys, (keys >= 0) & (keys < sequence.k_end))[None, :], x, HIDDEN)
+        x = tl.where(
+            unmasked(batching, sizes, sequence, keys, (keys >= 0) & (keys < sequence.k_end))[None, :], x, HIDDEN
+        )
     return x
 
 
@@ -150,8 +154,8 @@ def locate(
 ) -> tuple[Sequence, tl.tensor]:
     """The sequence that tile `index` belongs to, and the tile's number within it.
 
-    Tiles hold `TILE` rows, `GROUP` for each query, or for each key if `OF_KEYS`. A packed segment `s` that starts at row
-    `r` owns the indices from `r // TILE + s`. That needs no table and no longest length, and wastes at most one index a
+    Tiles hold `TILE` rows, `GROUP` for each query, or for each key if `OF_KEYS`. Packed segment `s`, from row `r`, owns
+    the indices from `r // TILE + s`. That needs no table and no longest length, and wastes at most one index a
     segment: a tile that lies past the segment's end.
     """
     length = sizes.k_len if OF_KEYS else sizes.q_len

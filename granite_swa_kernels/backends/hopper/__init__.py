@@ -52,8 +52,8 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
         options = tables.entry(problem, "window")["hopper.forward"]
         _launch(window_forward, items, *map(_descriptor, (q, k, v, o)), k, v, o, *results, *shared, **options)
     else:
-        items = tile_count(problem, sizes.batch, sizes.q_len, 128) * heads
         options = tables.entry(problem, "full")["hopper.forward"]
+        items = tile_count(problem, sizes.batch, sizes.q_len, 64 * options["CONSUMERS"]) * heads
         descriptors = _descriptor(q), _descriptor(k, 128), _descriptor(v, 128), _descriptor(o)
         _launch(full_forward, items, *descriptors, v, o, *results, _counter(lse), *shared, **options)
 
@@ -124,8 +124,9 @@ def _pairs(stats: Tensor, q_len: int) -> TensorDescriptor:
 
 
 def _launch(kernel: Any, items: int, *args: Any, **options: Any) -> None:
-    """One block for each SM. Its three warpgroups start with 168 registers a thread, and then share them out."""
-    launch(kernel, min(items, device.current().processors), *args, maxnreg=168, **options)
+    """One block for each SM. Its warpgroups start with equal parts of the registers, and then share them out anew."""
+    registers = 512 // (options.get("CONSUMERS", 2) + 1) // 8 * 8
+    launch(kernel, min(items, device.current().processors), *args, maxnreg=registers, **options)
 
 
 def _counter(like: Tensor) -> Tensor:

@@ -9,10 +9,9 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..common.arguments import SIZES, View
-from ..common.softmax import HIDDEN, LOG2E
 from ..common.visibility import (
     Batching,
     Sequence,
@@ -36,7 +35,7 @@ class Shared(NamedTuple):
     queue: Queue
     key_ring: Ring  # one slot for each consumer
     q_ring: Ring
-    ds_ring: Ring
+    ds_ring: Ring | None
     k: gl.shared_memory_descriptor
     v: gl.shared_memory_descriptor
     q: gl.shared_memory_descriptor
@@ -56,16 +55,18 @@ class Work(NamedTuple):
 
 @gluon.jit
 def _item_count(call: Call) -> gl.tensor:
-    return tile_count(call.batching, call.sizes, call.sizes.k_len, 1, 2 * ROWS) * call.sizes.heads
+    sizes = tiles.sizes_of(call)
+    return tile_count(call.batching, sizes, sizes.k_len, 1, 2 * ROWS) * sizes.heads
 
 
 @gluon.jit
 def _work(call: Call, item: gl.tensor) -> Work:
-    sequence, tile = locate(call.batching, call.sizes, item // call.sizes.heads, 1, 2 * ROWS, True)
+    sizes = tiles.sizes_of(call)
+    sequence, tile = locate(call.batching, sizes, item // sizes.heads, 1, 2 * ROWS, True)
     first = sequence.k_begin + tile * 2 * ROWS
     start, stop = queries_of(sequence, first, 2 * ROWS)
     start = gl.where(start < stop, start & ~1, start)  # TMA reads the statistics from a multiple of 16 bytes
-    return Work(sequence, item % call.sizes.heads, first, start, (stop - start + ROWS - 1) // ROWS)
+    return Work(sequence, item % sizes.heads, first, start, (stop - start + ROWS - 1) // ROWS)
 
 
 @gluon.jit
@@ -85,11 +86,29 @@ def _queries(work: Work, step: gl.tensor, done: gl.tensor, GROUP: gl.constexpr, 
 
 
 @gluon.jit
-def _load_keys(k: Array, v: Array, shared: Shared, call: Call, work: Work, done: gl.tensor, HALF: gl.constexpr, COPIES: gl.constexpr) -> None:
+def _load_keys(
+    k: Array,
+    v: Array,
+    shared: Shared,
+    call: Call,
+    work: Work,
+    done: gl.tensor,
+    HALF: gl.constexpr,
+    COPIES: gl.constexpr,
+) -> None:
     n = 2 * done + HALF
     run = Run(work.sequence.batch, work.kv_head // COPIES, work.first + HALF * ROWS)
     full = rings.acquire(shared.key_ring, n)
-    tiles.load_only((k.descriptor, v.descriptor), (k.view, v.view), (slot(shared.k, n), slot(shared.v, n)), run, full, call, work.sequence, True)
+    tiles.load_only(
+        (k.descriptor, v.descriptor),
+        (k.view, v.view),
+        (slot(shared.k, n), slot(shared.v, n)),
+        run,
+        full,
+        call,
+        work.sequence,
+        True,
+    )
 
 
 @gluon.jit
@@ -105,7 +124,7 @@ def _produce(
     COPIES: gl.constexpr,
 ) -> None:
     WITH_DQ: gl.constexpr = shared.ds is not None
-    item, done, n = gl.program_id(0), 0, 0
+    item, done, n = tiles.block_index(), 0, 0
     while item < _item_count(call):
         work = _work(call, item)
         steps = work.blocks * GROUP
@@ -116,7 +135,9 @@ def _produce(
                 full = rings.acquire(shared.q_ring, n + step)
                 buffers = slot(shared.q, n + step), slot(shared.dout, n + step)
                 descriptors, views = (q.descriptor, dout.descriptor), (q.view, dout.view)
-                tiles.load_only(descriptors, views, buffers, run, full, call, work.sequence, False, stats.block_type.nbytes)
+                tiles.load_only(
+                    descriptors, views, buffers, run, full, call, work.sequence, False, stats.block_type.nbytes
+                )
                 at = [tiles.lane_of(call, run, GROUP).to(gl.int32), 2 * run.first]
                 tma_load(stats, at, full, slot(shared.stats, n + step))
             if step == 0:  # the second consumer is the last to let go of its keys, and the first need not wait for it
@@ -156,10 +177,21 @@ def _add_dq(
 
 
 @gluon.jit
-def _consume(dq: tma.tensor_descriptor, dk: tma.tensor_descriptor, dv: tma.tensor_descriptor, dk_view: View, dv_view: View, shared: Shared, call: Call, GROUP: gl.constexpr, HALF: gl.constexpr, OVERLAP: gl.constexpr) -> None:
+def _consume(
+    dq: tma.tensor_descriptor,
+    dk: tma.tensor_descriptor,
+    dv: tma.tensor_descriptor,
+    dk_view: View,
+    dv_view: View,
+    shared: Shared,
+    call: Call,
+    GROUP: gl.constexpr,
+    HALF: gl.constexpr,
+    OVERLAP: gl.constexpr,
+) -> None:
     DIM: gl.constexpr = shared.k.shape[2]
     WITH_DQ: gl.constexpr = shared.ds is not None
-    item, done, n = gl.program_id(0), 0, 0
+    item, done, n = tiles.block_index(), 0, 0
     while item < _item_count(call):
         work = _work(call, item)
         sequence, first = work.sequence, work.first + HALF * ROWS
@@ -182,8 +214,10 @@ def _consume(dq: tma.tensor_descriptor, dk: tma.tensor_descriptor, dv: tma.tenso
                 if ragged | on_edge(sequence.queries, first, first + ROWS, token, ROWS):
                     keys = first + tiles.rows_of(ROWS)
                     shown = unmasked(call.batching, call.sizes, sequence, keys, (keys >= begin) & (keys < end))
-                    x = restrict(x, sequence.queries, keys[:, None], token, tiles.columns_of(ROWS)[None, :], shown[:, None])
-                p = gl.exp2(x * (call.scale * LOG2E) - _statistics(slot(shared.stats, n))[0])
+                    x = restrict(
+                        x, sequence.queries, keys[:, None], token, tiles.columns_of(ROWS)[None, :], shown[:, None]
+                    )
+                p = gl.exp2(x * tiles.base2_scale(call) - _statistics(slot(shared.stats, n))[0])
                 if OVERLAP:
                     dv_sum = hopper.warpgroup_mma(tiles.as_operand(p, q), dout, dv_tile, is_async=True)
                 dp = hopper.warpgroup_mma_wait(1 if OVERLAP else 0, deps=[products])
@@ -277,8 +311,14 @@ def backward_keys(
     )
     gl.warp_specialize(
         [
-            (_consume, (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, GROUP, 0, OVERLAP)),
-            (_consume, (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, GROUP, 1, OVERLAP)),
+            (
+                _consume,
+                (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, GROUP, 0, OVERLAP),
+            ),
+            (
+                _consume,
+                (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, GROUP, 1, OVERLAP),
+            ),
             (_produce, (q, k, v, dout, stats, shared, call, GROUP, COPIES)),
         ],
         [4, 4],

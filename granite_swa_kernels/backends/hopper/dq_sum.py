@@ -11,7 +11,7 @@ BLOCK = tl.constexpr(32)  # rows
 
 @triton.jit
 def shuffle_columns(x: tl.tensor) -> tl.tensor:
-    """The column order of the float32 dQ, and its own inverse. It lets a thread store 16 bytes without bank conflicts."""
+    """The float32 dQ's column order, which is its own inverse. In it, 16-byte stores have no bank conflicts."""
     return x.reshape([x.shape[0], x.shape[1] // 32, 4, 4, 2]).permute((0, 1, 3, 2, 4)).reshape(x.shape)
 
 
@@ -56,7 +56,9 @@ def begin_dq(
 
 
 @triton.jit(do_not_specialize=["heads", "q_len"])
-def end_dq(dq_sum: tl.tensor, dq: View, scale: tl.tensor, heads: tl.tensor, q_len: tl.tensor, DIM: tl.constexpr) -> None:
+def end_dq(
+    dq_sum: tl.tensor, dq: View, scale: tl.tensor, heads: tl.tensor, q_len: tl.tensor, DIM: tl.constexpr
+) -> None:
     batch, head, token, lane = _rows(heads, q_len)
     index = lane * q_len + token
     valid = (token < q_len)[:, None]

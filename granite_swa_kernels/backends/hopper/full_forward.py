@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..common.arguments import SIZES, View
-from ..common.softmax import LOG2E, NO_PEAK, load_sinks
+from ..common.softmax import NO_PEAK, load_sinks
 from ..common.visibility import Batching, Sequence, Sizes, locate, reach, tile_count
 from . import rings, tiles
 from .rings import Queue, Ring, slot
@@ -38,31 +38,38 @@ class Work(NamedTuple):
 
 
 @gluon.jit
-def _item_count(call: Call, GROUP: gl.constexpr) -> gl.tensor:
-    return tile_count(call.batching, call.sizes, call.sizes.q_len, 1, 2 * ROWS) * call.sizes.heads * GROUP
+def _item_count(shared: Shared, call: Call, GROUP: gl.constexpr) -> gl.tensor:
+    sizes = tiles.sizes_of(call)
+    return tile_count(call.batching, sizes, sizes.q_len, 1, shared.staging.shape[0] * ROWS) * sizes.heads * GROUP
 
 
 @gluon.jit
-def _work(call: Call, item: gl.tensor, GROUP: gl.constexpr, KEYS: gl.constexpr) -> Work:
+def _work(shared: Shared, call: Call, item: gl.tensor, GROUP: gl.constexpr) -> Work:
     """One sequence at a time, so that its K and V stay in L2, and within it the longest rows first."""
-    item = _item_count(call, GROUP) - 1 - item
-    heads = call.sizes.heads * GROUP
-    sequence, tile = locate(call.batching, call.sizes, item // heads, 1, 2 * ROWS, False)
-    begin = sequence.queries.begin + tile * 2 * ROWS
-    start, stop = reach(sequence.keys, begin, gl.minimum(begin + 2 * ROWS, sequence.queries.end))
+    KEYS: gl.constexpr = shared.k.shape[1]
+    TILE: gl.constexpr = shared.staging.shape[0] * ROWS
+    item = _item_count(shared, call, GROUP) - 1 - item
+    sizes = tiles.sizes_of(call)
+    heads = sizes.heads * GROUP
+    sequence, tile = locate(call.batching, sizes, item // heads, 1, TILE, False)
+    begin = sequence.queries.begin + tile * TILE
+    start, stop = reach(sequence.keys, begin, gl.minimum(begin + TILE, sequence.queries.end))
     return Work(sequence, item % heads, begin, start, gl.maximum((stop - start + KEYS - 1) // KEYS, 1))
 
 
 @gluon.jit
-def _produce(q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: Array, shared: Shared, call: Call, GROUP: gl.constexpr) -> None:
+def _produce(
+    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: Array, shared: Shared, call: Call, GROUP: gl.constexpr
+) -> None:
     KEYS: gl.constexpr = shared.k.shape[1]
-    item, done, n = gl.program_id(0), 0, 0
-    while item < _item_count(call, GROUP):
-        work = _work(call, item, GROUP, KEYS)
-        for half in gl.static_range(2):
-            full = rings.acquire(shared.q_ring, 2 * done + half)
-            run = Run(work.sequence.batch, work.head, work.begin + half * ROWS)
-            tiles.load((q,), (slot(shared.q, 2 * done + half),), run, full)
+    CONSUMERS: gl.constexpr = shared.staging.shape[0]
+    item, done, n = tiles.block_index(), 0, 0
+    while item < _item_count(shared, call, GROUP):
+        work = _work(shared, call, item, GROUP)
+        for which in gl.static_range(CONSUMERS):
+            full = rings.acquire(shared.q_ring, CONSUMERS * done + which)
+            run = Run(work.sequence.batch, work.head, work.begin + which * ROWS)
+            tiles.load((q,), (slot(shared.q, CONSUMERS * done + which),), run, full)
         for step in range(work.steps + 1):  # K runs one tile ahead of V, as the consumers use them
             if step < work.steps:  # NaN in a hidden key's K does not survive the mask
                 keys = Run(work.sequence.batch, work.head // GROUP, work.start + step * KEYS)
@@ -70,7 +77,9 @@ def _produce(q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: Array, share
             if step > 0:
                 keys = Run(work.sequence.batch, work.head // GROUP, work.start + (step - 1) * KEYS)
                 v_full = rings.acquire(shared.v_ring, n + step - 1)
-                tiles.load_only((v.descriptor,), (v.view,), (slot(shared.v, n + step - 1),), keys, v_full, call, work.sequence, True)
+                tiles.load_only(
+                    (v.descriptor,), (v.view,), (slot(shared.v, n + step - 1),), keys, v_full, call, work.sequence, True
+                )
         n += work.steps
         done += 1
         item = rings.draw(shared.queue, done)
@@ -83,15 +92,15 @@ def _softmax(x: gl.tensor, peak: gl.tensor, scale: gl.tensor) -> tuple[gl.tensor
 
 
 @gluon.jit
-def _turn(INSTRUCTION: gl.constexpr, HALF: gl.constexpr, TURNS: gl.constexpr) -> None:
-    """Named barriers 14 and 15 make the consumers start their matmuls in turn, so that their softmaxes alternate."""
+def _turn(INSTRUCTION: gl.constexpr, WHICH: gl.constexpr, TURNS: gl.constexpr) -> None:
+    """Named barriers from 13 up make the consumers start their matmuls in turn, so that their softmaxes alternate."""
     if TURNS:
-        gl.inline_asm_elementwise(_barrier(INSTRUCTION, HALF), "=r", [], gl.int32, False, 1)
+        gl.inline_asm_elementwise(_barrier(INSTRUCTION, WHICH), "=r", [], gl.int32, False, 1)
 
 
 @gluon.constexpr_function
-def _barrier(instruction: str, half: int) -> str:
-    return f"bar.{instruction} {14 + half}, 256; mov.b32 $0, 0;"
+def _barrier(instruction: str, which: int) -> str:
+    return f"bar.{instruction} {13 + which}, 256; mov.b32 $0, 0;"
 
 
 @gluon.jit
@@ -102,26 +111,27 @@ def _consume(
     shared: Shared,
     call: Call,
     GROUP: gl.constexpr,
-    HALF: gl.constexpr,
+    WHICH: gl.constexpr,
     TURNS: gl.constexpr,
     Q_IN_REGISTERS: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
     KEYS: gl.constexpr = shared.k.shape[1]
     DIM: gl.constexpr = shared.k.shape[2]
-    scale = call.scale * LOG2E
-    item, done, n = gl.program_id(0), 0, 0
-    _turn("arrive", 0, TURNS and HALF == 1)
-    while item < _item_count(call, GROUP):
-        work = _work(call, item, GROUP, KEYS)
-        run = Run(work.sequence.batch, work.head, work.begin + HALF * ROWS)
+    CONSUMERS: gl.constexpr = shared.staging.shape[0]
+    scale = tiles.base2_scale(call)
+    item, done, n = tiles.block_index(), 0, 0
+    _turn("arrive", 0, TURNS and WHICH == CONSUMERS - 1)
+    while item < _item_count(shared, call, GROUP):
+        work = _work(shared, call, item, GROUP)
+        run = Run(work.sequence.batch, work.head, work.begin + WHICH * ROWS)
         sink = load_sinks(sinks, work.head)
-        rings.wait(shared.q_ring, 2 * done + HALF)
+        rings.wait(shared.q_ring, CONSUMERS * done + WHICH)
         if Q_IN_REGISTERS:
-            q = slot(shared.q, 2 * done + HALF).load(tiles.operand(KEYS))
-            rings.release(shared.q_ring, 2 * done + HALF)
+            q = slot(shared.q, CONSUMERS * done + WHICH).load(tiles.operand(KEYS))
+            rings.release(shared.q_ring, CONSUMERS * done + WHICH)
         else:
-            q = slot(shared.q, 2 * done + HALF)
+            q = slot(shared.q, CONSUMERS * done + WHICH)
         rings.wait(shared.k_ring, n)
         x = hopper.warpgroup_mma_wait(0, deps=[tiles.start_scores(q, slot(shared.k, n))])  # [ROWS, KEYS]
         rings.release(shared.k_ring, n)
@@ -133,12 +143,12 @@ def _consume(
         decay = gl.zeros_like(total)
         for step in range(1, work.steps):
             rings.wait(shared.k_ring, n + 1)
-            _turn("sync", HALF, TURNS)
+            _turn("sync", WHICH, TURNS)
             scores = tiles.start_scores(q, slot(shared.k, n + 1))
             acc = tiles.scale_rows(acc, decay)
             rings.wait(shared.v_ring, n)
             product = hopper.warpgroup_mma(p, slot(shared.v, n), acc, is_async=True)
-            _turn("arrive", 1 - HALF, TURNS)
+            _turn("arrive", (WHICH + 1) % CONSUMERS, TURNS)
             x = hopper.warpgroup_mma_wait(1, deps=[scores])
             rings.release(shared.k_ring, n + 1)
             x, new_peak = _softmax(tiles.hide(x, call, work.sequence, run.first, work.start + step * KEYS), peak, scale)
@@ -151,16 +161,16 @@ def _consume(
             p = tiles.as_operand(x, shared.v)
             n += 1
         if not Q_IN_REGISTERS:
-            rings.release(shared.q_ring, 2 * done + HALF)
+            rings.release(shared.q_ring, CONSUMERS * done + WHICH)
         rings.wait(shared.v_ring, n)
         acc = hopper.warpgroup_mma(p, slot(shared.v, n), tiles.scale_rows(acc, decay))
         rings.release(shared.v_ring, n)
         n += 1
-        staging = shared.staging.index(HALF)
+        staging = shared.staging.index(WHICH)
         tiles.store_results(out, lse, staging, acc, peak, total, sink, call, run, work.sequence.queries.end, GROUP)
         done += 1
         item = tiles.uniform(rings.receive(shared.queue, done))
-    _turn("sync", 0, TURNS and HALF == 0)
+    _turn("sync", 0, TURNS and WHICH == 0)
     tma.store_wait(0)
 
 
@@ -185,30 +195,42 @@ def full_forward(
     hi: gl.tensor,
     GROUP: gl.constexpr,
     STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr,
+    CONSUMERS: gl.constexpr,
     TURNS: gl.constexpr,
     Q_IN_REGISTERS: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
     q, k, v, out = q_descriptor, k_descriptor, Array(v_descriptor, v_view), Array(out_descriptor, out_view)
-    Q_STAGES: gl.constexpr = 2 if Q_IN_REGISTERS else 4
+    Q_STAGES: gl.constexpr = CONSUMERS if Q_IN_REGISTERS else 2 * CONSUMERS
     shared = Shared(
-        rings.new_queue(counter, 2),
+        rings.new_queue(counter, CONSUMERS),
         rings.new_ring(Q_STAGES, 1, 1),
-        rings.new_ring(STAGES, 1, 2),
-        rings.new_ring(STAGES, 1, 2),
+        rings.new_ring(STAGES, 1, CONSUMERS),
+        rings.new_ring(STAGES, 1, CONSUMERS),
         tiles.new_tiles(q, Q_STAGES),
         tiles.new_tiles(k, STAGES),
         tiles.new_tiles(k, STAGES),
-        tiles.new_tiles(q, 2),
+        tiles.new_tiles(q, CONSUMERS),
     )
-    gl.warp_specialize(
-        [
-            (_consume, (out, lse, sinks, shared, call, GROUP, 0, TURNS, Q_IN_REGISTERS, OVERLAP)),
-            (_consume, (out, lse, sinks, shared, call, GROUP, 1, TURNS, Q_IN_REGISTERS, OVERLAP)),
-            (_produce, (q, k, v, shared, call, GROUP)),
-        ],
-        [4, 4],
-        [REGISTERS, 504 - 2 * REGISTERS],
-    )
+    if CONSUMERS == 2:
+        gl.warp_specialize(
+            [
+                (_consume, (out, lse, sinks, shared, call, GROUP, 0, TURNS, Q_IN_REGISTERS, OVERLAP)),
+                (_consume, (out, lse, sinks, shared, call, GROUP, 1, TURNS, Q_IN_REGISTERS, OVERLAP)),
+                (_produce, (q, k, v, shared, call, GROUP)),
+            ],
+            [4, 4],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (out, lse, sinks, shared, call, GROUP, 0, TURNS, Q_IN_REGISTERS, OVERLAP)),
+                (_consume, (out, lse, sinks, shared, call, GROUP, 1, TURNS, Q_IN_REGISTERS, OVERLAP)),
+                (_consume, (out, lse, sinks, shared, call, GROUP, 2, TURNS, Q_IN_REGISTERS, OVERLAP)),
+                (_produce, (q, k, v, shared, call, GROUP)),
+            ],
+            [4, 4, 4],
+            [160, 160, 32],
+        )

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ..common import visibility
 from ..common.arguments import View
-from ..common.softmax import finish
+from ..common.softmax import LOG2E, finish
 from ..common.visibility import Batching, Sequence, Sizes, seen_keys, unmasked
 from .compat import barrier, copy_load, tma_load, tma_store
 
@@ -50,8 +50,35 @@ def operand(columns: int) -> gl.DotOperandLayout:
 
 @gluon.jit
 def uniform(x: gl.tensor) -> gl.tensor:
-    """An int32 that the warp agrees on. Through a shuffle ptxas knows that, and cannot move work on it out of a loop."""
+    """An int32 that the warp agrees on. After a shuffle ptxas knows that, and cannot hoist work on it from a loop."""
     return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32, False, 1)
+
+
+@gluon.jit
+def _here(x: gl.tensor) -> gl.tensor:
+    """`x`, such that LLVM computes nothing from it ahead of this point. ptxas sees through it, so it is free."""
+    if x.dtype.primitive_bitwidth == 64:
+        x = gl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [x], x.dtype, False, 1)
+    else:
+        x = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 1)
+    return x
+
+
+@gluon.jit
+def sizes_of(call: Call) -> Sizes:
+    """What LLVM derives from the sizes it would otherwise compute once for all warpgroups, and spill."""
+    x = call.sizes
+    return Sizes(_here(x.batch), _here(x.heads), _here(x.q_len), _here(x.k_len), _here(x.lo), _here(x.hi))
+
+
+@gluon.jit
+def block_index() -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.u32 $0, %ctaid.x;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def base2_scale(call: Call) -> gl.tensor:
+    return _here(call.scale) * LOG2E
 
 
 @gluon.jit
@@ -90,18 +117,23 @@ def start_scores(a: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
 def new_tiles(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     block: gl.constexpr = descriptor.block_type
     shape: gl.constexpr = [COUNT, block.shape[2], block.shape[3]]
-    return gl.allocate_shared_memory(block.element_ty, shape, gl.NVMMASharedLayout(128, block.element_ty.primitive_bitwidth))
+    return gl.allocate_shared_memory(
+        block.element_ty, shape, gl.NVMMASharedLayout(128, block.element_ty.primitive_bitwidth)
+    )
 
 
 @gluon.jit
 def _pointers(x: View, run: Run, row: gl.tensor, column: gl.tensor) -> gl.tensor:
     stride = uniform(x.token)  # this path is rare: its offsets must not take registers in the loops around it
-    start = run.batch.to(gl.int64) * x.batch + run.head.to(gl.int64) * x.head + run.first.to(gl.int64) * x.token
+    start = run.batch.to(gl.int64) * _here(x.batch) + run.head.to(gl.int64) * _here(x.head)
+    start += run.first.to(gl.int64) * stride
     return x.data + gl.multiple_of(start, 8) + gl.multiple_of(row * stride, 8)[:, None] + column[None, :]
 
 
 @gluon.jit
-def load(descriptors: gl.tuple, tiles: gl.tuple, run: Run, full: gl.shared_memory_descriptor, MORE: gl.constexpr = 0) -> None:
+def load(
+    descriptors: gl.tuple, tiles: gl.tuple, run: Run, full: gl.shared_memory_descriptor, MORE: gl.constexpr = 0
+) -> None:
     """Starts the load of a tile of each tensor. They complete on `full`, which also awaits `MORE` bytes.
 
     Rows outside the tensor are zero.
@@ -125,7 +157,7 @@ def load_only(
 ) -> None:
     """As `load`, with zeros for the keys that the sequence does not see, or the queries that are not its own.
 
-    Those may hold NaN, and TMA cannot leave out rows, so a tile that has such rows is copied by the warps, which wait for it.
+    Those may hold NaN, and TMA cannot leave out rows, so the warps copy such a tile and wait for it.
     """
     SIZE: gl.constexpr = tiles[0].shape[0]
     DIM: gl.constexpr = tiles[0].shape[1]
@@ -184,7 +216,7 @@ def store(array: Array, staging: gl.shared_memory_descriptor, x: gl.tensor, run:
 
 @gluon.jit
 def lane_of(call: Call, run: Run, GROUP: gl.constexpr) -> gl.tensor:
-    return run.batch.to(gl.int64) * call.sizes.heads * GROUP + run.head
+    return run.batch.to(gl.int64) * _here(call.sizes.heads) * GROUP + run.head
 
 
 @gluon.jit
@@ -211,5 +243,7 @@ def store_results(
 ) -> None:
     factor, row_lse = finish(peak, total, sink)
     row = gl.arange(0, ROWS, peak.type.layout)
-    gl.store(lse + lane_of(call, run, GROUP) * call.sizes.q_len + run.first + row, row_lse, row < end - run.first)
+    gl.store(
+        lse + lane_of(call, run, GROUP) * _here(call.sizes.q_len) + run.first + row, row_lse, row < end - run.first
+    )
     store(out, staging, scale_rows(acc, factor), run, end)

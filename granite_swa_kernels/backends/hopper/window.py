@@ -45,16 +45,18 @@ class Stop(NamedTuple):
 @gluon.jit
 def _stretch(call: Call, GROUP: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """This block's equal share of the (key head, tile, head of the group) triples."""
-    total = tile_count(call.batching, call.sizes, call.sizes.q_len, 1, ROWS) * call.sizes.heads * GROUP
-    block, share, extra = gl.program_id(0), total // gl.num_programs(0), total % gl.num_programs(0)
+    sizes = tiles.sizes_of(call)
+    total = tile_count(call.batching, sizes, sizes.q_len, 1, ROWS) * sizes.heads * GROUP
+    block, share, extra = tiles.block_index(), total // gl.num_programs(0), total % gl.num_programs(0)
     return block * share + gl.minimum(block, extra), (block + 1) * share + gl.minimum(block + 1, extra)
 
 
 @gluon.jit
 def _stop(call: Call, index: gl.tensor, first: gl.tensor, last: gl.tensor, GROUP: gl.constexpr) -> Stop:
-    count = tile_count(call.batching, call.sizes, call.sizes.q_len, 1, ROWS)
+    sizes = tiles.sizes_of(call)
+    count = tile_count(call.batching, sizes, sizes.q_len, 1, ROWS)
     kv_head = index // count
-    sequence, tile = locate(call.batching, call.sizes, index % count, 1, ROWS, False)
+    sequence, tile = locate(call.batching, sizes, index % count, 1, ROWS, False)
     begin = sequence.queries.begin + tile * ROWS
     idle = begin >= sequence.queries.end
     heads_begin = kv_head * GROUP + gl.maximum(first - index * GROUP, 0)
@@ -64,7 +66,15 @@ def _stop(call: Call, index: gl.tensor, first: gl.tensor, last: gl.tensor, GROUP
 
 
 @gluon.jit
-def _produce(q: tma.tensor_descriptor, dout: tma.tensor_descriptor, k: Array, v: Array, shared: Shared, call: Call, GROUP: gl.constexpr) -> None:
+def _produce(
+    q: tma.tensor_descriptor,
+    dout: tma.tensor_descriptor,
+    k: Array,
+    v: Array,
+    shared: Shared,
+    call: Call,
+    GROUP: gl.constexpr,
+) -> None:
     first, last = _stretch(call, GROUP)
     n, loaded = 0, 0
     for index in range(first // GROUP, (last + GROUP - 1) // GROUP):
@@ -72,7 +82,16 @@ def _produce(q: tma.tensor_descriptor, dout: tma.tensor_descriptor, k: Array, v:
         for tile in range(3 - stop.fresh, 3):
             keys = Run(stop.sequence.batch, stop.kv_head, stop.start + tile * ROWS)
             full = rings.acquire(shared.key_ring, loaded)
-            tiles.load_only((k.descriptor, v.descriptor), (k.view, v.view), (slot(shared.k, loaded), slot(shared.v, loaded)), keys, full, call, stop.sequence, True)
+            tiles.load_only(
+                (k.descriptor, v.descriptor),
+                (k.view, v.view),
+                (slot(shared.k, loaded), slot(shared.v, loaded)),
+                keys,
+                full,
+                call,
+                stop.sequence,
+                True,
+            )
             loaded += 1
         for head in range(stop.heads_begin, stop.heads_end):
             run = Run(stop.sequence.batch, head, stop.begin)
@@ -107,18 +126,15 @@ def _fold(x: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _scores(x: gl.tuple, call: Call, stop: Stop) -> gl.tuple:
+def _scores(x: gl.tuple, call: Call, stop: Stop, begin: gl.tensor) -> gl.tuple:
     """Masks and folds. Away from a sequence's ends, folding is all the mask that a window of 128 needs."""
-    keys = stop.sequence.keys
-    start, end = reach(keys, stop.begin, stop.begin + ROWS)
+    folded, middle = _fold(x)
+    start, end = reach(stop.sequence.keys, begin, begin + ROWS)
     if (end - start < 3 * ROWS - 1) | stop.sequence.holes:
-        begin = tiles.uniform(stop.begin)  # all heads have the same masks, but there are no registers to keep them in
-        x = (
-            tiles.hide(x[0], call, stop.sequence, begin, stop.start),
-            tiles.hide(x[1], call, stop.sequence, begin, stop.start + ROWS),
-            tiles.hide(x[2], call, stop.sequence, begin, stop.start + 2 * ROWS),
-        )
-    return _fold(x)
+        oldest = tiles.hide(folded, call, stop.sequence, begin, stop.start)
+        middle = tiles.hide(middle, call, stop.sequence, begin, stop.start + ROWS)
+        folded = gl.where(_lower(), tiles.hide(folded, call, stop.sequence, begin, stop.start + 2 * ROWS), oldest)
+    return folded, middle
 
 
 @gluon.jit
@@ -153,8 +169,8 @@ def _attend(
     q = slot(shared.q, n).load(tiles.operand(ROWS))
     rings.release(shared.q_ring, n)
     x = _start_products(q, shared.k, oldest)
-    x = _scores(hopper.warpgroup_mma_wait(0, deps=x), call, stop)
-    scale = call.scale * LOG2E
+    x = _scores(hopper.warpgroup_mma_wait(0, deps=x), call, stop, run.first)
+    scale = tiles.base2_scale(call)
     peak = gl.maximum(gl.max(gl.maximum(x[0], x[1]), 1) * scale, NO_PEAK)
     p = _weigh(x, scale, peak)
     total = gl.sum(p[0] + p[1], 1)
@@ -176,24 +192,23 @@ def _differentiate(
 ) -> None:
     dq, lse, dlse, stats = results
     lane, row = tiles.lane_of(call, run, GROUP), tiles.rows_of(ROWS)
-    index = lane * call.sizes.q_len + run.first
+    sizes = tiles.sizes_of(call)
+    index = lane * sizes.q_len + run.first
     valid = row < stop.sequence.queries.end - run.first
     row_lse = gl.load(lse + index + row, valid, 0.0)
     rings.wait(shared.q_ring, n)
     x = _start_products(slot(shared.q, n), shared.k, oldest)
-    x = _scores(hopper.warpgroup_mma_wait(0, deps=x), call, stop)
-    x = hopper.warpgroup_mma_wait(0, deps=x)  # folds before dP starts, which needs the registers
-    rings.hold(shared.q_ring, n)
+    x = _scores(hopper.warpgroup_mma_wait(0, deps=x), call, stop, run.first)
     dp = _start_products(slot(shared.dout, n), shared.v, oldest)
     row_lse = gl.maximum(row_lse * LOG2E, NO_PEAK)
-    p = _weigh(x, call.scale * LOG2E, row_lse)
+    p = _weigh(x, tiles.base2_scale(call), row_lse)
     rings.hold(shared.q_ring, n)
     dp = _fold(hopper.warpgroup_mma_wait(0, deps=dp))
     rings.release(shared.q_ring, n)
     delta = gl.sum(p[0] * dp[0] + p[1] * dp[1], 1)
     if dlse is not None:
         delta -= gl.load(dlse + index + row, valid, 0.0)
-    pairs = statistics(stats, lane, run.first, call.sizes.q_len) + 2 * row
+    pairs = statistics(stats, lane, run.first, sizes.q_len) + 2 * row
     gl.store(pairs, row_lse, valid)
     gl.store(pairs + 1, delta, valid)
     delta = delta[:, None]
@@ -213,7 +228,8 @@ def _consume(results: gl.tuple, shared: Shared, call: Call, GROUP: gl.constexpr,
             rings.wait(shared.key_ring, loaded)
             loaded += 1
         for head in range(stop.heads_begin + ((n ^ HALF) & 1), stop.heads_end, 2):
-            run = Run(stop.sequence.batch, head, stop.begin)
+            # The heads share their masks and row tests, but there are no registers to keep them in.
+            run = Run(stop.sequence.batch, head, tiles.uniform(stop.begin))
             turn, oldest = tiles.uniform(n + head - stop.heads_begin), tiles.uniform(loaded - 3)
             if shared.dout is None:
                 _attend(results, shared, call, stop, run, turn, oldest, GROUP)

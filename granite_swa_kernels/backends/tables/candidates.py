@@ -42,7 +42,7 @@ _HEAVY = {  # float32, and head dims above 128
     "triton.dq": _tiles((16, 16, 8, 1), (32, 16, 8, 2), (32, 32, 8, 1), (64, 32, 4, 2)),
     "triton.dkv": _tiles((16, 16, 8, 1), (16, 32, 8, 1), (32, 32, 8, 2), (32, 64, 8, 2)),
 }
-_W=dict(REGISTERS=232,STAGES=4,KEY_STAGES=4)
+_W = dict(REGISTERS=232, STAGES=4, KEY_STAGES=4)
 _HOPPER: dict[tuple[str, str], dict[str, list[Options]]] = {
-    (w,d): {"hopper.forward":[_W]} if w=="window" else {} for w in ("window","full") for d in ("d64","d128")
+    (w, d): {"hopper.forward": [_W]} if w == "window" else {} for w in ("window", "full") for d in ("d64", "d128")
 }

@@ -47,12 +47,14 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Ten
 
 
 def _whole_rows(problem: Problem, tiles: dict[str, Any]) -> dict[str, Any]:
-    """A table's `TAIL` is the most that fits. Takes the least that holds a tile's keys, or none if that is not enough."""
+    """A table's `TAIL` is the most that fits. Takes the least that holds a tile's keys, or else loops over them."""
+    if "TAIL" not in tiles:
+        return tiles
     tokens = (tiles["ROWS"] + 2 * problem.group - 2) // problem.group  # the most that a tile touches
     excess = problem.width + tokens - 1 - tiles["KEYS"]
-    if excess > tiles.get("TAIL", 0):
-        return {**tiles, "KEYS": min(tiles["KEYS"], 64), "TAIL": 0} if "TAIL" in tiles else tiles
-    return {**tiles, "TAIL": 1 << (max(excess, 16) - 1).bit_length()} if "TAIL" in tiles else tiles
+    if excess > tiles["TAIL"]:
+        return {**tiles, "KEYS": min(tiles["KEYS"], 64), "TAIL": 0}
+    return {**tiles, "TAIL": 1 << (max(excess, 16) - 1).bit_length()}
 
 
 def _scoring(problem: Problem) -> Scoring:

@@ -56,7 +56,9 @@ def backward_keys(
         index = lane * q_len + begin
         q_tile = load(at_run(q, sequence, head, begin, valid, DIM))  # [ROWS, DIM]
         dout_tile = load(at_run(dout, sequence, head, begin, valid, V_DIM))  # [ROWS, V_DIM]
-        pairs = statistics(stats, lane, begin, q_len) + (2 * row[:, None, None] + tl.arange(0, 2)[:, None] + tl.zeros([2], tl.int32))
+        pairs = statistics(stats, lane, begin, q_len) + (
+            2 * row[:, None, None] + tl.arange(0, 2)[:, None] + tl.zeros([2], tl.int32)
+        )
         row_lse, row_delta = tl.split(tl.split(tl.load(pairs, valid[:, None, None], 0.0))[0])
         x, slope = scores(k_tile, q_tile, scoring, PRECISION)  # [KEYS, ROWS]
         dp = tl.dot(v_tile, tl.trans(dout_tile), input_precision=PRECISION)

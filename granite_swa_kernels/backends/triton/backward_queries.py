@@ -108,4 +108,8 @@ def backward_queries(
             weights = _weights(queries, keys, batching, sizes, scoring, sequence, rows, PRECISION)
             acc = _add_dq(acc, weights, delta, keys.k, PRECISION)
     store(at_rows(dq, sequence, rows, DIM), acc * scoring.scale)
-    tl.store(statistics(stats, rows.lane, rows.token, q_len)[:, None] + tl.arange(0, 2), tl.join(queries.lse, delta), rows.valid[:, None])
+    tl.store(
+        statistics(stats, rows.lane, rows.token, q_len)[:, None] + tl.arange(0, 2),
+        tl.join(queries.lse, delta),
+        rows.valid[:, None],
+    )

@@ -88,7 +88,9 @@ def at_rows(x: View, sequence: Sequence, rows: Rows, DIM: tl.constexpr) -> Place
 
 
 @triton.jit
-def at_run(x: View, sequence: Sequence, head: tl.tensor, first: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) -> Place:
+def at_run(
+    x: View, sequence: Sequence, head: tl.tensor, first: tl.tensor, valid: tl.tensor, DIM: tl.constexpr
+) -> Place:
     """Consecutive tokens of one head. Only the scalar start is 64-bit and changes from one tile to the next."""
     start = sequence.batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + first.to(tl.int64) * x.token
     return _place(x.data + tl.multiple_of(start, 8), tl.arange(0, valid.shape[0]) * x.token, valid, DIM)
@@ -156,12 +158,12 @@ def scores(a: tl.tensor, b: tl.tensor, scoring: Scoring, PRECISION: tl.constexpr
 
 @triton.jit
 def dropout(x: tl.tensor, scoring: Scoring, row: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """Drops the same elements whatever the tiling: Philox keys each row, and a cheap hash of the key slot does the rest."""
+    """Drops the same elements whatever the tiling. Philox keys each row, and a cheap hash spreads that over slots."""
     if scoring.dropout_p is not None:
         first, second, _, _ = tl.randint4x(tl.load(scoring.seed), row)
         bits = (key.to(tl.uint32) ^ first.to(tl.uint32)) * 0x9E3779B1
         bits = (bits ^ (bits >> 16) ^ second.to(tl.uint32)) * 0x85EBCA6B
         bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
-        keep = bits >> 8 >= (scoring.dropout_p * 2**24).to(tl.uint32)
+        keep = bits >> 8 >= tl.cast(scoring.dropout_p * 2**24, tl.uint32)
         x = tl.where(keep, x * (1 / (1 - scoring.dropout_p)), 0.0)
     return x
