@@ -86,7 +86,7 @@ def _window_backward(
     items = tile_count(problem, sizes.batch, sizes.k_len, 128) * sizes.heads
     descriptors = *inputs, _descriptor(dk), _descriptor(dv), None, _pairs(stats, sizes.q_len)
     views = q, k, v, dout, dk, dv
-    _launch(backward_keys, items, *descriptors, *views, _counter(lse), *shared, 1, **entry["hopper.dkv"])
+    _launch(backward_keys, items, *descriptors, *views, _counter(lse), *shared, None, **entry["hopper.dkv"])
 
 
 def _full_backward(
@@ -100,21 +100,19 @@ def _full_backward(
 
     # The first tile of keys takes twice the mean time. With few tiles for each SM, the query heads get a block each.
     key_tiles = tile_count(problem, sizes.batch, sizes.k_len, 128)
-    copies = problem.group if key_tiles * sizes.heads < 1.5 * device.current().processors else 1
-    sums = lse.new_empty(2, *problem.k.shape[:-2], heads, dim) if copies > 1 else None
+    apart = problem.group > 1 and key_tiles * sizes.heads < 1.5 * device.current().processors
+    results = [x.new_empty(*x.shape[:-2], heads, dim) if apart else x for x in (grads.dk, grads.dv)]
     inputs = view(problem.q), view(problem.k), view(problem.v), dout
-    dk, dv = map(view, (grads.dk, grads.dv) if sums is None else sums.unbind())
     dq = _descriptor(view(dq_sum.transpose(-2, -3)), columns=64)
     descriptors = *map(_descriptor, inputs), None, None, dq, _pairs(stats, sizes.q_len)
-    sizes = sizes._replace(heads=sizes.heads * copies)
-    shared = arguments.batching(problem), problem.scale, *sizes, problem.group // copies, copies
-    items = key_tiles * sizes.heads
-    _launch(backward_keys, items, *descriptors, *inputs, dk, dv, _counter(lse), *shared, **options)
+    shared = arguments.batching(problem), problem.scale, *sizes, problem.group, int(apart)
+    items = key_tiles * (heads if apart else sizes.heads)
+    _launch(backward_keys, items, *descriptors, *inputs, *map(view, results), _counter(lse), *shared, **options)
 
     launch(end_dq, blocks, dq_sum, view(grads.dq), problem.scale, heads, sizes.q_len, dim)
-    if sums is not None:
-        for result, total in zip((grads.dk, grads.dv), sums.unflatten(-2, (-1, copies)).sum(-2), strict=True):
-            result.copy_(total)
+    if apart:
+        for parts, total in zip(results, (grads.dk, grads.dv), strict=True):
+            torch.sum(parts.unflatten(-2, (-1, problem.group)), -2, out=total)
 
 
 def _pairs(stats: Tensor, q_len: int) -> TensorDescriptor:

@@ -48,25 +48,36 @@ class Shared(NamedTuple):
 class Work(NamedTuple):
     sequence: Sequence
     kv_head: gl.tensor
+    head: gl.tensor  # the first query head
+    result_head: gl.tensor  # of dk and dv
     first: gl.tensor  # the first key
     start: gl.tensor  # the first query
     blocks: gl.tensor  # tiles of queries
+    steps: gl.tensor  # blocks times query heads
 
 
 @gluon.jit
-def _item_count(call: Call) -> gl.tensor:
-    sizes = tiles.sizes_of(call)
-    return tile_count(call.batching, sizes, sizes.k_len, 1, 2 * ROWS) * sizes.heads
+def _parts(apart: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    """The number of work items that share a head group."""
+    return 1 if apart is None else gl.where(tiles.here(apart) != 0, GROUP, 1)
 
 
 @gluon.jit
-def _work(call: Call, item: gl.tensor) -> Work:
+def _item_count(call: Call, apart: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
     sizes = tiles.sizes_of(call)
-    sequence, tile = locate(call.batching, sizes, item // sizes.heads, 1, 2 * ROWS, True)
+    return tile_count(call.batching, sizes, sizes.k_len, 1, 2 * ROWS) * sizes.heads * _parts(apart, GROUP)
+
+
+@gluon.jit
+def _work(call: Call, apart: gl.tensor, item: gl.tensor, GROUP: gl.constexpr) -> Work:
+    sizes, parts = tiles.sizes_of(call), _parts(apart, GROUP)
+    sequence, tile = locate(call.batching, sizes, item // (sizes.heads * parts), 1, 2 * ROWS, True)
+    result_head, heads = item % (sizes.heads * parts), GROUP // parts
     first = sequence.k_begin + tile * 2 * ROWS
     start, stop = queries_of(sequence, first, 2 * ROWS)
     start = gl.where(start < stop, start & ~1, start)  # TMA reads the statistics from a multiple of 16 bytes
-    return Work(sequence, item % sizes.heads, first, start, (stop - start + ROWS - 1) // ROWS)
+    blocks = (stop - start + ROWS - 1) // ROWS
+    return Work(sequence, result_head // parts, result_head * heads, result_head, first, start, blocks, blocks * heads)
 
 
 @gluon.jit
@@ -78,37 +89,20 @@ def _queries(work: Work, step: gl.tensor, done: gl.tensor, GROUP: gl.constexpr, 
     each head, and taking one head at a time lets the two work side by side.
     """
     if WITH_DQ:
+        step = gl.where(work.steps == work.blocks, step * GROUP, step)
         block, head = step // GROUP, step % GROUP
         block = gl.where(done & 1 == 0, work.blocks - 1 - block, block)
     else:
         block, head = step % work.blocks, step // work.blocks
-    return Run(work.sequence.batch, work.kv_head * GROUP + head, work.start + block * ROWS)
+    return Run(work.sequence.batch, work.head + head, work.start + block * ROWS)
 
 
 @gluon.jit
-def _load_keys(
-    k: Array,
-    v: Array,
-    shared: Shared,
-    call: Call,
-    work: Work,
-    done: gl.tensor,
-    HALF: gl.constexpr,
-    COPIES: gl.constexpr,
-) -> None:
+def _load_keys(k: Array, v: Array, shared: Shared, call: Call, work: Work, done: gl.tensor, HALF: gl.constexpr) -> None:
     n = 2 * done + HALF
-    run = Run(work.sequence.batch, work.kv_head // COPIES, work.first + HALF * ROWS)
-    full = rings.acquire(shared.key_ring, n)
-    tiles.load_only(
-        (k.descriptor, v.descriptor),
-        (k.view, v.view),
-        (slot(shared.k, n), slot(shared.v, n)),
-        run,
-        full,
-        call,
-        work.sequence,
-        True,
-    )
+    run = Run(work.sequence.batch, work.kv_head, work.first + HALF * ROWS)
+    buffers, full = (slot(shared.k, n), slot(shared.v, n)), rings.acquire(shared.key_ring, n)
+    tiles.load_only((k.descriptor, v.descriptor), (k.view, v.view), buffers, run, full, call, work.sequence, True)
 
 
 @gluon.jit
@@ -120,29 +114,27 @@ def _produce(
     stats: tma.tensor_descriptor,
     shared: Shared,
     call: Call,
+    apart: gl.tensor,
     GROUP: gl.constexpr,
-    COPIES: gl.constexpr,
 ) -> None:
     WITH_DQ: gl.constexpr = shared.ds is not None
+    MORE: gl.constexpr = stats.block_type.nbytes
     item, done, n = tiles.block_index(), 0, 0
-    while item < _item_count(call):
-        work = _work(call, item)
-        steps = work.blocks * GROUP
-        _load_keys(k, v, shared, call, work, done, 0, COPIES)
-        for step in range(gl.maximum(steps, 1)):
-            if step < steps:
+    while item < _item_count(call, apart, GROUP):
+        work = _work(call, apart, item, GROUP)
+        _load_keys(k, v, shared, call, work, done, 0)
+        for step in range(gl.maximum(work.steps, 1)):
+            if step < work.steps:
                 run = _queries(work, step, done, GROUP, WITH_DQ)
                 full = rings.acquire(shared.q_ring, n + step)
                 buffers = slot(shared.q, n + step), slot(shared.dout, n + step)
                 descriptors, views = (q.descriptor, dout.descriptor), (q.view, dout.view)
-                tiles.load_only(
-                    descriptors, views, buffers, run, full, call, work.sequence, False, stats.block_type.nbytes
-                )
+                tiles.load_only(descriptors, views, buffers, run, full, call, work.sequence, False, MORE)
                 at = [tiles.lane_of(call, run, GROUP).to(gl.int32), 2 * run.first]
                 tma_load(stats, at, full, slot(shared.stats, n + step))
             if step == 0:  # the second consumer is the last to let go of its keys, and the first need not wait for it
-                _load_keys(k, v, shared, call, work, done, 1, COPIES)
-        n += steps
+                _load_keys(k, v, shared, call, work, done, 1)
+        n += work.steps
         done += 1
         item = tiles.uniform(rings.draw(shared.queue, done))
 
@@ -185,6 +177,7 @@ def _consume(
     dv_view: View,
     shared: Shared,
     call: Call,
+    apart: gl.tensor,
     GROUP: gl.constexpr,
     HALF: gl.constexpr,
     OVERLAP: gl.constexpr,
@@ -192,15 +185,15 @@ def _consume(
     DIM: gl.constexpr = shared.k.shape[2]
     WITH_DQ: gl.constexpr = shared.ds is not None
     item, done, n = tiles.block_index(), 0, 0
-    while item < _item_count(call):
-        work = _work(call, item)
+    while item < _item_count(call, apart, GROUP):
+        work = _work(call, apart, item, GROUP)
         sequence, first = work.sequence, work.first + HALF * ROWS
         begin, end = seen_keys(sequence)
         ragged = (first < begin) | (first + ROWS > end) | sequence.holes
         start, stop = queries_of(sequence, first, ROWS)
         dk_tile, dv_tile = tiles.zeros(DIM), tiles.zeros(DIM)
         rings.wait(shared.key_ring, 2 * done + HALF)
-        for step in range(work.blocks * GROUP):
+        for step in range(work.steps):
             n = tiles.uniform(n)
             token = _queries(work, step, done, GROUP, WITH_DQ).first
             rings.wait(shared.q_ring, n)
@@ -237,11 +230,11 @@ def _consume(
             n += 1
         if WITH_DQ:
             if work.blocks > 0:
-                _add_dq(dq, shared, _queries(work, work.blocks * GROUP - 1, done, GROUP, True), n - 1, done, HALF)
+                _add_dq(dq, shared, _queries(work, work.steps - 1, done, GROUP, True), n - 1, done, HALF)
             rings.wait(shared.key_ring, 2 * done + 1 - HALF)
             rings.release(shared.key_ring, 2 * done + 1 - HALF)
         rings.release(shared.key_ring, 2 * done + HALF)
-        run = Run(sequence.batch, work.kv_head, first)
+        run = Run(sequence.batch, work.result_head, first)
         if WITH_DQ:
             tiles.store_directly(dv_view, dv_tile, run, sequence.k_end)
             tiles.store_directly(dk_view, dk_tile * call.scale, run, sequence.k_end)
@@ -253,7 +246,7 @@ def _consume(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=SIZES)
+@gluon.jit(do_not_specialize=[*SIZES, "apart"])
 def backward_keys(
     q_descriptor: tma.tensor_descriptor,
     k_descriptor: tma.tensor_descriptor,
@@ -279,14 +272,14 @@ def backward_keys(
     lo: gl.tensor,
     hi: gl.tensor,
     GROUP: gl.constexpr,
-    COPIES: gl.constexpr,
+    apart: gl.tensor,
     STAGES: gl.constexpr,
     KEY_STAGES: gl.constexpr = 2,
     DS_STAGES: gl.constexpr = 2,
     OVERLAP: gl.constexpr = False,
     REGISTERS: gl.constexpr = 232,
 ) -> None:
-    """`COPIES` of the `heads` in a row read the same head of k and v, and each writes its own head of dk and dv."""
+    """If `apart` is 1, each query head is a work item of its own, and dk and dv have as many heads as q."""
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
     q, k, v = Array(q_descriptor, q_view), Array(k_descriptor, k_view), Array(v_descriptor, v_view)
     dout = Array(dout_descriptor, dout_view)
@@ -313,13 +306,13 @@ def backward_keys(
         [
             (
                 _consume,
-                (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, GROUP, 0, OVERLAP),
+                (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, apart, GROUP, 0, OVERLAP),
             ),
             (
                 _consume,
-                (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, GROUP, 1, OVERLAP),
+                (dq_descriptor, dk_descriptor, dv_descriptor, dk_view, dv_view, shared, call, apart, GROUP, 1, OVERLAP),
             ),
-            (_produce, (q, k, v, dout, stats, shared, call, GROUP, COPIES)),
+            (_produce, (q, k, v, dout, stats, shared, call, apart, GROUP)),
         ],
         [4, 4],
         [REGISTERS, 504 - 2 * REGISTERS],

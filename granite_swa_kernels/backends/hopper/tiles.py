@@ -55,7 +55,7 @@ def uniform(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _here(x: gl.tensor) -> gl.tensor:
+def here(x: gl.tensor) -> gl.tensor:
     """`x`, such that LLVM computes nothing from it ahead of this point. ptxas sees through it, so it is free."""
     if x.dtype.primitive_bitwidth == 64:
         x = gl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [x], x.dtype, False, 1)
@@ -68,7 +68,7 @@ def _here(x: gl.tensor) -> gl.tensor:
 def sizes_of(call: Call) -> Sizes:
     """What LLVM derives from the sizes it would otherwise compute once for all warpgroups, and spill."""
     x = call.sizes
-    return Sizes(_here(x.batch), _here(x.heads), _here(x.q_len), _here(x.k_len), _here(x.lo), _here(x.hi))
+    return Sizes(here(x.batch), here(x.heads), here(x.q_len), here(x.k_len), here(x.lo), here(x.hi))
 
 
 @gluon.jit
@@ -78,7 +78,7 @@ def block_index() -> gl.tensor:
 
 @gluon.jit
 def base2_scale(call: Call) -> gl.tensor:
-    return _here(call.scale) * LOG2E
+    return here(call.scale) * LOG2E
 
 
 @gluon.jit
@@ -125,7 +125,7 @@ def new_tiles(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shar
 @gluon.jit
 def _pointers(x: View, run: Run, row: gl.tensor, column: gl.tensor) -> gl.tensor:
     stride = uniform(x.token)  # this path is rare: its offsets must not take registers in the loops around it
-    start = run.batch.to(gl.int64) * _here(x.batch) + run.head.to(gl.int64) * _here(x.head)
+    start = run.batch.to(gl.int64) * here(x.batch) + run.head.to(gl.int64) * here(x.head)
     start += run.first.to(gl.int64) * stride
     return x.data + gl.multiple_of(start, 8) + gl.multiple_of(row * stride, 8)[:, None] + column[None, :]
 
@@ -216,7 +216,7 @@ def store(array: Array, staging: gl.shared_memory_descriptor, x: gl.tensor, run:
 
 @gluon.jit
 def lane_of(call: Call, run: Run, GROUP: gl.constexpr) -> gl.tensor:
-    return run.batch.to(gl.int64) * _here(call.sizes.heads) * GROUP + run.head
+    return run.batch.to(gl.int64) * here(call.sizes.heads) * GROUP + run.head
 
 
 @gluon.jit
@@ -244,6 +244,6 @@ def store_results(
     factor, row_lse = finish(peak, total, sink)
     row = gl.arange(0, ROWS, peak.type.layout)
     gl.store(
-        lse + lane_of(call, run, GROUP) * _here(call.sizes.q_len) + run.first + row, row_lse, row < end - run.first
+        lse + lane_of(call, run, GROUP) * here(call.sizes.q_len) + run.first + row, row_lse, row < end - run.first
     )
     store(out, staging, scale_rows(acc, factor), run, end)
