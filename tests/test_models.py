@@ -39,6 +39,13 @@ def test_each_kernel_once(path, backend, device, half):
     call.verify(backend)
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("layer", LAYERS)
+def test_more_tiles_than_processors(layer, backend, runner, device, half):
+    batch = 210 if runner == "gpu" else 7
+    random_call(device, half, (batch, 21), heads=(5, 1), window=LAYERS[layer]).verify(backend)
+
+
 @pytest.fixture(params=[False, True], ids=["default", "deterministic"])
 def _determinism(request):
     torch.use_deterministic_algorithms(request.param)
