@@ -122,7 +122,7 @@ class _Work:
         scale, softcap = self.problem.scale, self.problem.softcap
         alpha = scale if softcap is None else scale / softcap
         scores = torch.baddbmm(q.new_empty(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=alpha)
-        scores = scores.unflatten(0, q.shape[:2])
+        scores = scores.view(*q.shape[:-1], -1)
         return scores if softcap is None else scores.tanh_().mul_(softcap)
 
     def hide(self, scores: Tensor, span: Span, block: Block) -> Tensor:
