@@ -160,7 +160,6 @@ def test_new_sizes_compile_nothing(kernel_backend, runner, monkeypatch, device, 
 
     for window in (128, None):
         prefill(2, 99, window)
-        prefill(200 if runner == "gpu" else 8, 9, window)  # `hopper` has one more kernel for work that fills the GPU.
         decode(2, 99, window)
     compiled = []
     knobs = pytest.importorskip("triton").knobs

@@ -139,7 +139,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     """Near zero, where the closed form cancels, the Taylor series is exact to float32."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.09, series, 1 - 2 / (tl.exp2(2 * LOG2E * x) + 1))
+    return tl.where(square < 0.09, series, 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1))
 
 
 @triton.jit
