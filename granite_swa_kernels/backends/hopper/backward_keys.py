@@ -277,7 +277,6 @@ def backward_keys(
     KEY_STAGES: gl.constexpr = 2,
     DS_STAGES: gl.constexpr = 2,
     OVERLAP: gl.constexpr = False,
-    REGISTERS: gl.constexpr = 232,
 ) -> None:
     """If `apart` is 1, each query head is a work item of its own, and dk and dv have as many heads as q."""
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
@@ -315,5 +314,5 @@ def backward_keys(
             (_produce, (q, k, v, dout, stats, shared, call, apart, GROUP)),
         ],
         [4, 4],
-        [REGISTERS, 504 - 2 * REGISTERS],
+        [240, 24] if OVERLAP else [232, 40],
     )

@@ -250,7 +250,6 @@ def _slide(
     GROUP: gl.constexpr,
     STAGES: gl.constexpr,
     KEY_STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr,
 ) -> None:
     shared = Shared(
         rings.new_ring(STAGES, 1, 1),
@@ -268,7 +267,7 @@ def _slide(
             (_produce, (q, dout, k, v, shared, call, GROUP)),
         ],
         [4, 4],
-        [REGISTERS, 504 - 2 * REGISTERS],
+        [232, 40],
     )
 
 
@@ -294,11 +293,10 @@ def window_forward(
     GROUP: gl.constexpr,
     STAGES: gl.constexpr,
     KEY_STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr,
 ) -> None:
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
     q, k, v = q_descriptor, Array(k_descriptor, k_view), Array(v_descriptor, v_view)
-    _slide(q, None, k, v, (Array(out_descriptor, out_view), lse, sinks), call, GROUP, STAGES, KEY_STAGES, REGISTERS)
+    _slide(q, None, k, v, (Array(out_descriptor, out_view), lse, sinks), call, GROUP, STAGES, KEY_STAGES)
 
 
 @gluon.jit(do_not_specialize=SIZES)
@@ -325,9 +323,8 @@ def window_backward_queries(
     GROUP: gl.constexpr,
     STAGES: gl.constexpr,
     KEY_STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr,
 ) -> None:
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
     q, k, v = q_descriptor, Array(k_descriptor, k_view), Array(v_descriptor, v_view)
     results = Array(dq_descriptor, dq_view), lse, dlse, stats
-    _slide(q, dout_descriptor, k, v, results, call, GROUP, STAGES, KEY_STAGES, REGISTERS)
+    _slide(q, dout_descriptor, k, v, results, call, GROUP, STAGES, KEY_STAGES)

@@ -1,5 +1,6 @@
 """What `tune` may choose from. A candidate that does not fit a GPU fails to load there, and is dropped."""
 
+import itertools
 from typing import Any
 
 CLASSES = [
@@ -24,16 +25,23 @@ def _tiles(*tiles: tuple[int, int, int, int], **options: int) -> list[Options]:
     return [dict(zip(("ROWS", "KEYS", "num_warps", "num_stages"), tile, strict=True)) | options for tile in tiles]
 
 
+def _grid(**values: list[Any]) -> list[Options]:
+    return [dict(zip(values, combination, strict=True)) for combination in itertools.product(*values.values())]
+
+
 _LIGHT = {
     "window": {
-        "triton.forward": _tiles((128, 32, 8, 3), (128, 64, 8, 2), (64, 64, 4, 2), (64, 32, 4, 3)),
+        "triton.forward": _tiles((128, 32, 8, 3), (128, 64, 8, 3), (128, 32, 4, 3), (64, 64, 4, 2))
+        + _tiles((128, 32, 8, 3), (128, 16, 8, 4), maxnreg=128)
+        + _tiles((64, 32, 4, 3), maxnreg=168),
         "triton.dq": _tiles((64, 128, 4, 1), (128, 128, 8, 1), TAIL=64) + _tiles((64, 32, 4, 2)),
-        "triton.dkv": _tiles((32, 64, 4, 3), (64, 64, 4, 2), (32, 64, 8, 2)),
+        "triton.dkv": _tiles((32, 64, 4, 3), (32, 64, 4, 4), (64, 64, 4, 2), (32, 64, 8, 2)),
     },
     "full": {
-        "triton.forward": _tiles((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 4, 2), (64, 64, 4, 2), (128, 32, 8, 2)),
-        "triton.dq": _tiles((128, 64, 8, 3), (64, 64, 4, 2), (64, 32, 4, 2)),
-        "triton.dkv": _tiles((64, 128, 8, 3), (32, 128, 8, 3), (32, 64, 4, 3), (32, 64, 8, 2)),
+        "triton.forward": _tiles((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 4, 2), (64, 64, 4, 2), (256, 64, 8, 3))
+        + _tiles((128, 32, 8, 4), (128, 64, 8, 2), maxnreg=128),
+        "triton.dq": _tiles((128, 64, 8, 3), (128, 128, 8, 2), (64, 64, 4, 2), (64, 32, 4, 2)),
+        "triton.dkv": _tiles((64, 128, 8, 3), (32, 128, 8, 4), (64, 64, 4, 2), (32, 64, 4, 3)),
     },
     "decode": {"triton.forward": _tiles((16, 64, 4, 2), (16, 64, 4, 4), (16, 128, 4, 3), (64, 128, 4, 3))},
 }
@@ -42,7 +50,24 @@ _HEAVY = {  # float32, and head dims above 128
     "triton.dq": _tiles((16, 16, 8, 1), (32, 16, 8, 2), (32, 32, 8, 1), (64, 32, 4, 2)),
     "triton.dkv": _tiles((16, 16, 8, 1), (16, 32, 8, 1), (32, 32, 8, 2), (32, 64, 8, 2)),
 }
-_W = dict(REGISTERS=232, STAGES=4, KEY_STAGES=4)
-_HOPPER: dict[tuple[str, str], dict[str, list[Options]]] = {
-    (w, d): {"hopper.forward": [_W]} if w == "window" else {} for w in ("window", "full") for d in ("d64", "d128")
+_BOTH = [False, True]
+_HOPPER = {
+    ("window", "d128"): {
+        "hopper.forward": _grid(STAGES=[4, 2], KEY_STAGES=[4]) + _grid(STAGES=[2], KEY_STAGES=[5]),
+        "hopper.dq": _grid(STAGES=[2], KEY_STAGES=[4]),
+        "hopper.dkv": _grid(STAGES=[4, 3], KEY_STAGES=[2], OVERLAP=_BOTH) + _grid(STAGES=[3], KEY_STAGES=[3]),
+    },
+    ("window", "d64"): {
+        "hopper.forward": _grid(STAGES=[4, 8], KEY_STAGES=[8]),
+        "hopper.dq": _grid(STAGES=[4, 6], KEY_STAGES=[6]),
+        "hopper.dkv": _grid(STAGES=[8], KEY_STAGES=[4], OVERLAP=_BOTH),
+    },
+    ("full", "d128"): {
+        "hopper.forward": _grid(CONSUMERS=[2], STAGES=[2], OVERLAP=[True, False], TURNS=_BOTH, Q_IN_REGISTERS=_BOTH),
+        "hopper.dkv": _grid(STAGES=[3], DS_STAGES=[2], OVERLAP=_BOTH) + _grid(STAGES=[2], DS_STAGES=[3], OVERLAP=_BOTH),
+    },
+    ("full", "d64"): {
+        "hopper.forward": _grid(CONSUMERS=[2, 3], STAGES=[3], OVERLAP=[True], TURNS=_BOTH, Q_IN_REGISTERS=[False]),
+        "hopper.dkv": _grid(STAGES=[4], DS_STAGES=[2, 4], OVERLAP=_BOTH),
+    },
 }

@@ -1,0 +1,65 @@
+"""What the compiled sm_90 kernels move and multiply, at the 2b model's heads. These are counts, not timings."""
+
+import pytest
+import torch
+
+from granite_swa_kernels import attention
+
+TOKENS, HEADS, KV_HEADS, DIM = 1024, 20, 4, 128
+
+
+@pytest.fixture
+def simulator(kernels):
+    if kernels is None:
+        pytest.skip("needs the ptxsim simulator")
+    return kernels
+
+
+def launches(simulator, backend, window):
+    """Those of the forward pass, those of the backward pass, and the useful FLOPs of one matrix product."""
+    q, k, v = (
+        torch.randn(1, TOKENS, heads, DIM, dtype=torch.bfloat16, requires_grad=True)
+        for heads in (HEADS, KV_HEADS, KV_HEADS)
+    )
+    out = attention(q, k, v, torch.randn(HEADS, requires_grad=True), window=window, backend=backend)
+    forward = list(simulator.launches)
+    out.backward(torch.randn_like(out))
+    pairs = sum(min(row + 1, window or TOKENS) for row in range(TOKENS))
+    return forward, simulator.launches[len(forward) :], 2 * pairs * HEADS * DIM
+
+
+def dram(passed):
+    return sum(launch.unique_read_bytes + launch.unique_written_bytes for launch in passed) / TOKENS
+
+
+def flops(passed):
+    assert all(set(launch.flops) <= {"wgmma.bf16"} for launch in passed)
+    return sum(launch.flops.total() for launch in passed)
+
+
+def assert_clean(passed):
+    assert [(launch.name, launch.spills, launch.wgmma_serialised) for launch in passed] == [
+        (launch.name, 0, "") for launch in passed
+    ]
+
+
+def test_window_layer(kernel_backend, simulator):
+    """Work is measured against whole windows, which is what a long sequence has."""
+    forward, backward, _ = launches(simulator, kernel_backend, 128)
+    product = 2 * TOKENS * 128 * HEADS * DIM
+    assert dram(forward) <= 13_000
+    assert dram(backward) <= 33_500
+    assert flops(forward) <= 1.55 * 2 * product
+    assert flops(backward) <= 2.1 * 5 * product
+    l2 = sum(launch.read_bytes + launch.written_bytes for launch in forward) / TOKENS
+    assert l2 <= (18_000 if kernel_backend == "hopper" else 24_000)
+    assert_clean(forward + backward)
+
+
+def test_full_layer(kernel_backend, simulator):
+    """Only the tiles on the diagonal do useless work: 128 keys a row at most."""
+    forward, backward, product = launches(simulator, kernel_backend, None)
+    limit = product + 2 * TOKENS * 128 * HEADS * DIM
+    assert flops(forward) <= 2 * limit
+    assert flops(backward) <= (5 if kernel_backend == "hopper" else 7) * limit
+    assert_clean(forward + backward)
