@@ -12,7 +12,7 @@ from granite_swa_kernels.backends import tables
 from granite_swa_kernels.backends.tables import files
 from granite_swa_kernels.backends.tables.candidates import choices
 from granite_swa_kernels.tune import trial
-from granite_swa_kernels.tune.search import search
+from granite_swa_kernels.tune.search import find_winners
 from granite_swa_kernels.tune.workers import Failure, Workers
 
 pytest.importorskip("triton")
@@ -59,7 +59,7 @@ class Scripted:
 
 
 def winners(microseconds, seconds=1000):
-    return dict(search([WINDOW], tables.shipped(90), 90, Scripted(microseconds), time.monotonic() + seconds))
+    return dict(find_winners([WINDOW], tables.shipped(90), 90, Scripted(microseconds), time.monotonic() + seconds))
 
 
 def test_search_takes_the_fastest_that_is_right(capsys):

@@ -13,7 +13,7 @@ from ..backends import device, tables
 from ..backends.tables import files
 from ..backends.tables.candidates import CLASSES
 from . import trial
-from .search import search
+from .search import find_winners
 from .workers import Workers
 
 DEFAULT_CLASSES = [f"{work}/d{dim}/16bit" for dim in (128, 64) for work in ("window", "full", "decode")]
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     current = files.merged(tables.shipped(capability), saved)
     finished = []
     with Workers(count, args.timeout, preload=[trial.__name__, "triton"]) as workers:
-        for class_name, winners in search(args.classes, current, capability, workers, deadline):
+        for class_name, winners in find_winners(args.classes, current, capability, workers, deadline):
             saved = files.merged(saved, {class_name: winners})
             files.write(path, saved, capability, name)
             finished.append(class_name)

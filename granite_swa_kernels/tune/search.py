@@ -15,7 +15,7 @@ PASSES: tuple[Pass, ...] = ("forward", "backward")
 COMPILE_SHARE = 0.7  # of the budget
 
 
-def search(
+def find_winners(
     names: Sequence[str], current: Table, capability: int, workers: Workers, deadline: float
 ) -> Iterator[tuple[str, Entry]]:
     """Each class with its winners, as soon as it is decided. A class that the time does not reach is left out."""
