@@ -49,7 +49,6 @@ class Work(NamedTuple):
     sequence: Sequence
     kv_head: gl.tensor
     head: gl.tensor  # the first query head
-    result_head: gl.tensor  # of dk and dv
     first: gl.tensor  # the first key
     start: gl.tensor  # the first query
     blocks: gl.tensor  # tiles of queries
@@ -77,7 +76,7 @@ def _work(call: Call, apart: gl.tensor, item: gl.tensor, GROUP: gl.constexpr) ->
     start, stop = queries_of(sequence, first, 2 * ROWS)
     start = gl.where(start < stop, start & ~1, start)  # TMA reads the statistics from a multiple of 16 bytes
     blocks = (stop - start + ROWS - 1) // ROWS
-    return Work(sequence, result_head // parts, result_head * heads, result_head, first, start, blocks, blocks * heads)
+    return Work(sequence, result_head // parts, result_head * heads, first, start, blocks, blocks * heads)
 
 
 @gluon.jit
@@ -234,7 +233,7 @@ def _consume(
             rings.wait(shared.key_ring, 2 * done + 1 - HALF)
             rings.release(shared.key_ring, 2 * done + 1 - HALF)
         rings.release(shared.key_ring, 2 * done + HALF)
-        run = Run(sequence.batch, work.result_head, first)
+        run = Run(sequence.batch, work.head // (GROUP // _parts(apart, GROUP)), first)
         if WITH_DQ:
             tiles.store_directly(dv_view, dv_tile, run, sequence.k_end)
             tiles.store_directly(dk_view, dk_tile * call.scale, run, sequence.k_end)

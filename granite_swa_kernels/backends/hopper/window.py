@@ -202,7 +202,6 @@ def _differentiate(
     dp = _start_products(slot(shared.dout, n), shared.v, oldest)
     row_lse = gl.maximum(row_lse * LOG2E, NO_PEAK)
     p = _weigh(x, tiles.base2_scale(call), row_lse)
-    rings.hold(shared.q_ring, n)
     dp = _fold(hopper.warpgroup_mma_wait(0, deps=dp))
     rings.release(shared.q_ring, n)
     delta = gl.sum(p[0] * dp[0] + p[1] * dp[1], 1)

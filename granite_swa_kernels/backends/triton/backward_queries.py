@@ -91,9 +91,7 @@ def backward_queries(
     delta = tl.zeros([ROWS], tl.float32)
     if dlse is not None:
         delta -= tl.load(dlse + rows.index, rows.valid, 0.0)
-    if not TAIL:
-        out_tile = load(at_rows(out, sequence, rows, V_DIM))
-        delta += tl.sum(out_tile.to(tl.float32) * dout_tile.to(tl.float32), 1)
+    pairs = statistics(stats, rows.lane, rows.token, q_len)[:, None] + tl.arange(0, 2)
     acc = tl.zeros([ROWS, padded(DIM)], tl.float32)
     if TAIL:
         body = load_keys(k, v, batching, sizes, sequence, rows, rows.start, KEYS, DIM, V_DIM)
@@ -101,15 +99,13 @@ def backward_queries(
         of_body = _weights(queries, body, batching, sizes, scoring, sequence, rows, PRECISION)
         of_tail = _weights(queries, tail, batching, sizes, scoring, sequence, rows, PRECISION)
         delta += tl.sum(of_body.p * of_body.dp, 1) + tl.sum(of_tail.p * of_tail.dp, 1)
+        tl.store(pairs, tl.join(queries.lse, delta), rows.valid[:, None])
         acc = _add_dq(_add_dq(acc, of_body, delta, body.k, PRECISION), of_tail, delta, tail.k, PRECISION)
     else:
+        delta += tl.sum(load(at_rows(out, sequence, rows, V_DIM)).to(tl.float32) * dout_tile.to(tl.float32), 1)
+        tl.store(pairs, tl.join(queries.lse, delta), rows.valid[:, None])
         for step in range(steps(rows.start, rows.stop, KEYS, 1)):
             keys = load_keys(k, v, batching, sizes, sequence, rows, rows.start + step * KEYS, KEYS, DIM, V_DIM)
             weights = _weights(queries, keys, batching, sizes, scoring, sequence, rows, PRECISION)
             acc = _add_dq(acc, weights, delta, keys.k, PRECISION)
     store(at_rows(dq, sequence, rows, DIM), acc * scoring.scale)
-    tl.store(
-        statistics(stats, rows.lane, rows.token, q_len)[:, None] + tl.arange(0, 2),
-        tl.join(queries.lse, delta),
-        rows.valid[:, None],
-    )

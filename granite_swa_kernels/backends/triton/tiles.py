@@ -102,7 +102,10 @@ def _place(base: tl.tensor, row: tl.tensor, valid: tl.tensor, DIM: tl.constexpr)
     mask = valid[:, None]
     if padded(DIM) != DIM:
         mask &= column < DIM
-    return Place(base + (tl.multiple_of(row, 8)[:, None] + column), mask)
+    offset = tl.multiple_of(row, 8)[:, None] + column
+    if offset.dtype == tl.int32:  # without a sign, it takes one register and not two
+        offset = offset.to(tl.uint32).to(tl.int64)
+    return Place(base + offset, mask)
 
 
 @triton.jit
