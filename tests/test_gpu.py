@@ -1,6 +1,7 @@
 """What only a real GPU can show: large inputs, CUDA graphs, streams and the absence of host synchronisation."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -158,3 +159,12 @@ def test_tf32_is_used_when_torch_allows_it(device):
 def test_tensors_on_another_gpu_than_the_current_one(gpu_backend):
     with torch.cuda.device(0):
         call_of("masked", torch.device("cuda:1"), 300, window=128).verify(gpu_backend)
+
+
+@pytest.mark.parametrize("window", [128, None])
+def test_a_new_thread_runs_kernels_that_are_already_loaded(window, gpu_backend, device):
+    inputs = call_of("dense", device, 300).inputs
+    expected = attend(*inputs, window=window, backend=gpu_backend)[0]
+    attend(*inputs, window=window, backend=gpu_backend)  # Leaves freed memory, so that the thread need not allocate.
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(attend, *inputs, window=window, backend=gpu_backend).result()[0], expected)

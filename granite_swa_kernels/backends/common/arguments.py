@@ -38,8 +38,11 @@ def view(x: Tensor) -> View:
     return View(x, stride, token, head)
 
 
-def contiguous(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
+def contiguous(x: Tensor | None) -> Any:
+    """Also aligned: Triton would compile again for a slice that starts at an odd address."""
+    if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def sizes(problem: Problem) -> Sizes:
@@ -55,11 +58,11 @@ def batching(problem: Problem) -> Batching:
     key_mask, q_offsets, spans = problem.key_mask, problem.q_offsets, None
     if key_mask is not None:
         batch, k_len = key_mask.shape
-        key_mask = key_mask.contiguous().view(torch.uint8)
+        key_mask = contiguous(key_mask).view(torch.uint8)
         spans = key_mask.new_empty(batch, 3, dtype=torch.int32)
         launch(mask_spans, batch, key_mask, spans, k_len, num_warps=8)
     if q_offsets is not None:
-        q_offsets = q_offsets.expand(problem.q.shape[0]).contiguous()
+        q_offsets = contiguous(q_offsets.expand(problem.q.shape[0]))
     return Batching(key_mask, spans, q_offsets, contiguous(problem.cu_seqlens_q), contiguous(problem.cu_seqlens_k))
 
 
@@ -80,7 +83,7 @@ def launch_sink_gradient(problem: Problem, stats: Tensor, dsinks: Tensor) -> Non
         launch(
             sink_gradient,
             heads,
-            problem.sinks.contiguous(),
+            contiguous(problem.sinks),
             stats,
             dsinks,
             problem.q.shape[:-2].numel(),

@@ -1,5 +1,6 @@
 """The Hopper backend: warp-specialised Gluon kernels for sm_90."""
 
+import threading
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from .dq_sum import BLOCK, begin_dq, end_dq
 from .full_forward import full_forward
 from .window import window_backward_queries, window_forward
 
+_thread = threading.local()
 _PLAIN = NVMMASharedLayout(0, 32)
 _LAYOUTS = {size: NVMMASharedLayout(128, 8 * size, rank=4) for size in (2, 4)}
 
@@ -123,6 +125,10 @@ def _pairs(stats: Tensor, q_len: int) -> TensorDescriptor:
 
 def _launch(kernel: Any, items: int, *args: Any, **options: Any) -> None:
     """One block for each SM. Its warpgroups start with equal parts of the registers, and then share them out anew."""
+    if not hasattr(_thread, "started"):
+        # Triton encodes descriptors before it gives a new thread its CUDA context. Any launch of torch's does that.
+        _counter(args[0].base)
+        _thread.started = True
     registers = 512 // (options.get("CONSUMERS", 2) + 1) // 8 * 8
     launch(kernel, min(items, device.current().processors), *args, maxnreg=registers, **options)
 

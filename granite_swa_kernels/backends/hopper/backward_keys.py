@@ -213,7 +213,12 @@ def _consume(
                 if OVERLAP:
                     dv_sum = hopper.warpgroup_mma(tiles.as_operand(p, q), dout, dv_tile, is_async=True)
                 dp = hopper.warpgroup_mma_wait(1 if OVERLAP else 0, deps=[products])
-                ds = (p * (dp - _statistics(slot(shared.stats, n))[1])).to(q.dtype)
+                delta = _statistics(slot(shared.stats, n))[1]
+                if call.batching.cu_q is not None:  # the rows of a neighbour come with its delta, which may be NaN
+                    row, own_rows = token + tiles.columns_of(ROWS)[None, :], sequence.queries
+                    if (token < own_rows.begin) | (token + ROWS > own_rows.end):
+                        delta = gl.where((row >= own_rows.begin) & (row < own_rows.end), delta, 0.0)
+                ds = (p * (dp - delta)).to(q.dtype)
                 if not OVERLAP:
                     dv_sum = hopper.warpgroup_mma(tiles.as_operand(p, q), dout, dv_tile, is_async=True)
                 dk_sum = hopper.warpgroup_mma(tiles.as_operand(ds, q), q, dk_tile, is_async=True)
@@ -281,6 +286,8 @@ def backward_keys(
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
     q, k, v = Array(q_descriptor, q_view), Array(k_descriptor, k_view), Array(v_descriptor, v_view)
     dout = Array(dout_descriptor, dout_view)
+    gl.static_assert(KEY_STAGES % 2 == 0, "a slot must always go to the same consumer, which waits only for its own")
+    gl.static_assert(DS_STAGES >= 2, "dQ runs a step behind dS")
     WITH_DQ: gl.constexpr = dq_descriptor is not None
     if WITH_DQ:
         ds = gl.allocate_shared_memory(q_descriptor.dtype, [2 * DS_STAGES, ROWS, ROWS], gl.NVMMASharedLayout(128, 16))

@@ -138,6 +138,7 @@ def load(
 
     Rows outside the tensor are zero.
     """
+    hopper.fence_async_shared()  # the consumers may have read these buffers with ordinary loads
     mbarrier.expect(full, len(tiles) * descriptors[0].block_type.nbytes + MORE)
     for i in gl.static_range(len(tiles)):
         tma_load(descriptors[i], [run.batch, run.head, run.first, 0], full, tiles[i])

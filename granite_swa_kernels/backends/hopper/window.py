@@ -250,6 +250,8 @@ def _slide(
     STAGES: gl.constexpr,
     KEY_STAGES: gl.constexpr,
 ) -> None:
+    gl.static_assert(STAGES % 2 == 0, "a slot must always go to the same consumer, which waits only for its own")
+    gl.static_assert(KEY_STAGES >= 3, "three tiles are in use at once")
     shared = Shared(
         rings.new_ring(STAGES, 1, 1),
         rings.new_ring(KEY_STAGES, 1, 2),

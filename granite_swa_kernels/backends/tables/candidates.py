@@ -46,7 +46,7 @@ _LIGHT = {
     "decode": {"triton.forward": _tiles((16, 64, 4, 2), (16, 64, 4, 4), (16, 128, 4, 3), (64, 128, 4, 3))},
 }
 _HEAVY = {  # float32, and head dims above 128
-    "triton.forward": _tiles((16, 16, 8, 1), (32, 32, 8, 2), (64, 32, 8, 2), (64, 64, 4, 2), (128, 64, 8, 2)),
+    "triton.forward": _tiles((16, 16, 8, 1), (32, 32, 8, 2), (64, 32, 8, 2), (32, 32, 4, 2)),
     "triton.dq": _tiles((16, 16, 8, 1), (32, 16, 8, 2), (32, 32, 8, 1), (64, 32, 4, 2)),
     "triton.dkv": _tiles((16, 16, 8, 1), (16, 32, 8, 1), (32, 32, 8, 2), (32, 64, 8, 2)),
 }
@@ -55,7 +55,7 @@ _HOPPER = {
     ("window", "d128"): {
         "hopper.forward": _grid(STAGES=[4, 2], KEY_STAGES=[4]) + _grid(STAGES=[2], KEY_STAGES=[5]),
         "hopper.dq": _grid(STAGES=[2], KEY_STAGES=[4]),
-        "hopper.dkv": _grid(STAGES=[4, 3], KEY_STAGES=[2], OVERLAP=_BOTH) + _grid(STAGES=[3], KEY_STAGES=[3]),
+        "hopper.dkv": _grid(STAGES=[4, 3], KEY_STAGES=[2], OVERLAP=_BOTH),
     },
     ("window", "d64"): {
         "hopper.forward": _grid(STAGES=[4, 8], KEY_STAGES=[8]),
