@@ -160,3 +160,13 @@ def test_each_row_counts_its_keys_exactly(seed, backend, device, half):
         lse = attend(*inputs, backend=backend, **call.options)[1]
         expected = oracle.reference(*inputs, **call.options)["lse"]
         assert torch.equal(lse.double().exp().round(), expected.exp().round()), call.options
+
+
+@pytest.mark.parametrize("window", [128, None])
+def test_a_nan_gradient_stays_in_its_packed_sequence(window, backend, device, half):
+    call = packed_call(device, half, [101, 89], window=window)
+    expected = call.run(backend)
+    call.dout[100] = torch.nan
+    results = call.run(backend)
+    for name in ("dk", "dv"):
+        assert torch.equal(results[name][101:], expected[name][101:])

@@ -36,6 +36,7 @@ def find_winners(
         winners = {trial.varied: trial.entry[trial.varied] for trial in timed if trial.varied}
         offered = choices(name, capability)
         finals = [Trial(name, x, which, current[name] | winners) for which in PASSES for x in offered[which]]
+        list(workers.run(warm, finals, deadline))  # in parallel; what fails here fails again below, and is reported
         timed = _time(finals, workers, deadline)
         if time.monotonic() >= deadline:
             return

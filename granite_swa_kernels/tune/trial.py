@@ -31,7 +31,8 @@ class Trial(NamedTuple):
 
 def warm(trial: Trial) -> None:
     """Puts the trial's kernels in Triton's cache on disk."""
-    _prepare(trial, CHECKED)[0]()
+    for layout in [{}, *(_layouts(trial) if trial.varied is None else ())]:
+        _prepare(trial, CHECKED, **layout)[0]()
     if torch.cuda.is_available():
         torch.cuda.synchronize()  # so that a fault or a hang counts against this trial
 
@@ -43,6 +44,11 @@ def measure(trial: Trial) -> float:
     call, check = _prepare(trial, CHECKED)
     call()
     check()
+    if trial.varied is None:  # `auto` will send these to the backend too, and they take other paths through it
+        for layout in _layouts(trial):
+            call, check = _prepare(trial, CHECKED, **layout)
+            call()
+            check()
     call = _prepare(trial, TIMED)[0]
     quartiles = triton.runtime.driver.active.get_benchmarker()(call, quantiles=[0.25, 0.5, 0.75], warmup=5, rep=20)
     return 1e3 * float(quartiles[1])
@@ -62,13 +68,26 @@ def _inputs(name: str, shape: Shape) -> list[Tensor]:
     return [q, k, v, 2 + 2 * torch.randn(heads, device=where), dout]
 
 
-def _prepare(trial: Trial, shapes: dict[str, Shape]) -> tuple[Callable[[], None], Callable[[], None]]:
+def _layouts(trial: Trial) -> list[dict[str, Tensor]]:
+    """A mask with padding and holes, and the same tokens packed, with an empty sequence and rows after the last."""
+    (batch, queries, keys), where = CHECKED[trial.name.partition("/")[0]], device.current().memory
+    key_mask = torch.arange(keys, device=where).expand(batch, keys) >= keys // 5
+    key_mask[0, 1::3] = False
+    shares = torch.tensor([0, 0.01, 0.01, 0.3, 0.95], device=where)
+    cu_q, cu_k = ((shares * batch * length).int() for length in (queries, keys))
+    return [{"key_mask": key_mask}, {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}]
+
+
+def _prepare(trial: Trial, shapes: dict[str, Shape], **layout: Tensor) -> tuple[Callable[[], None], Callable[[], None]]:
     """The call, and the check of its results."""
     work = trial.name.partition("/")[0]
     tables.table(device.current().capability)[trial.name] = trial.entry
     q, k, v, sinks, dout = _inputs(trial.name, shapes[work])
     window, left = (WINDOW, WINDOW - 1) if work == "window" else (None, None)
-    problem = checked_problem(q, k, v, sinks, None, None, None, None, None, None, left, 0, None, 0.0, None)
+    key_mask, cu_q, cu_k = (layout.get(name) for name in ("key_mask", "cu_seqlens_q", "cu_seqlens_k"))
+    if cu_q is not None:
+        q, k, v, dout = (x.flatten(0, 1) for x in (q, k, v, dout))
+    problem = checked_problem(q, k, v, sinks, key_mask, None, cu_q, cu_k, None, None, left, 0, None, 0.0, None)
     backend = dispatch.load(trial.backend)
     out, lse = empty_results(q, v)
     if trial.which == "forward":
@@ -82,4 +101,4 @@ def _prepare(trial: Trial, shapes: dict[str, Shape]) -> tuple[Callable[[], None]
     for result in results.values():
         result.fill_(torch.nan)
     upstream = dout if trial.which == "backward" else None
-    return call, functools.partial(oracle.check, results, q, k, v, sinks, dout=upstream, window=window)
+    return call, functools.partial(oracle.check, results, q, k, v, sinks, dout=upstream, window=window, **layout)

@@ -244,7 +244,5 @@ def store_results(
 ) -> None:
     factor, row_lse = finish(peak, total, sink)
     row = gl.arange(0, ROWS, peak.type.layout)
-    gl.store(
-        lse + lane_of(call, run, GROUP) * here(call.sizes.q_len) + run.first + row, row_lse, row < end - run.first
-    )
+    gl.store(lse + lane_of(call, run, GROUP) * here(call.sizes.q_len) + run.first + row, row_lse, row < end - run.first)
     store(out, staging, scale_rows(acc, factor), run, end)

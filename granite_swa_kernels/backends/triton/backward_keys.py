@@ -41,7 +41,7 @@ def backward_keys(
     if first >= sequence.k_end:
         return
     keys = first + tl.arange(0, KEYS)
-    owned = keys < sequence.k_end
+    owned = tl.arange(0, KEYS) < sequence.k_end - first
     k_tile = load(at_run(k, sequence, kv_head, first, owned, DIM))  # [KEYS, DIM]
     v_tile = load(at_run(v, sequence, kv_head, first, owned, V_DIM))  # [KEYS, V_DIM]
     dk_tile = tl.zeros([KEYS, padded(DIM)], tl.float32)
@@ -56,9 +56,9 @@ def backward_keys(
         index = lane * q_len + begin
         q_tile = load(at_run(q, sequence, head, begin, valid, DIM))  # [ROWS, DIM]
         dout_tile = load(at_run(dout, sequence, head, begin, valid, V_DIM))  # [ROWS, V_DIM]
-        pairs = statistics(stats, lane, begin, q_len) + (
-            2 * row[:, None, None] + tl.arange(0, 2)[:, None] + tl.zeros([2], tl.int32)
-        )
+        # Each pair twice: Triton would have every thread fetch all its columns of a load with few elements.
+        twice = 2 * row[:, None, None] + tl.arange(0, 2)[:, None] + tl.zeros([2], tl.int32)
+        pairs = statistics(stats, lane, begin, q_len) + twice.to(tl.uint32).to(tl.int64)
         row_lse, row_delta = tl.split(tl.split(tl.load(pairs, valid[:, None, None], 0.0))[0])
         x, slope = scores(k_tile, q_tile, scoring, PRECISION)  # [KEYS, ROWS]
         dp = tl.dot(v_tile, tl.trans(dout_tile), input_precision=PRECISION)
@@ -70,6 +70,7 @@ def backward_keys(
         dv_tile = tl.dot(kept.to(q_tile.dtype), dout_tile, dv_tile, input_precision=PRECISION)
         ds = p * (dropout(dp, scoring, index + row[None, :], keys[:, None]) - row_delta[None, :]) * slope
         dk_tile = tl.dot(ds.to(q_tile.dtype), q_tile, dk_tile, input_precision=PRECISION)
+    owned = keys < sequence.k_end  # in another form than above, which would stay in registers through the loop
     begin, end = seen_keys(sequence)
     seen = unmasked(batching, sizes, sequence, keys, (keys >= begin) & (keys < end))[:, None]
     store(at_run(dk, sequence, kv_head, first, owned, DIM), tl.where(seen, dk_tile * scoring.scale, 0.0))
