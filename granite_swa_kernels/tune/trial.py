@@ -31,7 +31,8 @@ class Trial(NamedTuple):
 
 def warm(trial: Trial) -> None:
     """Puts the trial's kernels in Triton's cache on disk."""
-    for layout in [{}, *(_layouts(trial) if trial.varied is None else ())]:
+    _prepare(trial, CHECKED)[0]()
+    for layout in _layouts(trial) if trial.varied is None else ():
         _prepare(trial, CHECKED, **layout)[0]()
     if torch.cuda.is_available():
         torch.cuda.synchronize()  # so that a fault or a hang counts against this trial
