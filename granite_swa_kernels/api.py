@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from . import ops
+from . import ops, rope
 from .backends.problem import UNBOUNDED
 
 
@@ -167,6 +167,24 @@ def merge_attention(
     if sinks is not None:
         _require_tensors(sinks=sinks)
     results: tuple[Tensor, Tensor] = ops.merge_attention(outs, lses, sinks)
+    return results
+
+
+def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
+    """Rotary position embedding of q and k. Element `i` of a head is paired with element `i + D / 2`.
+
+    Args:
+        q: `[B, S, Hq, D]`, with any strides.
+        k: `[B, S, Hkv, D]`.
+        cos: `[B, S, D / 2]` or `[1, S, D / 2]`, any float dtype: the cosine of each pair's angle.
+        sin: Likewise.
+        backend: `"auto"`, `"eager"` or `"triton"`.
+
+    Returns:
+        The new q and k, contiguous, in their own dtype. They are differentiable with respect to q and k.
+    """
+    _require_tensors(q=q, k=k, cos=cos, sin=sin)
+    results: tuple[Tensor, Tensor] = rope.rope(q, k, cos, sin, False, backend)
     return results
 
 

@@ -100,6 +100,24 @@ def check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | 
         _check_sinks(sinks, first.shape[-2], first.device)
 
 
+def check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
+    """Checks the arguments of `apply_rope`."""
+    device, q_shape, k_shape = q.device, q.shape, k.shape
+    check_tensor("q", q, FLOATS, device)
+    check_tensor("k", k, (q.dtype,), device)
+    if len(q_shape) != 4 or len(k_shape) != 4 or q_shape[:2] != k_shape[:2] or q_shape[3] != k_shape[3]:
+        raise ValueError(
+            "q and k must be [batch, tokens, heads, head dim] and may differ only in heads, "
+            f"got shapes {list(q_shape)} and {list(k_shape)}"
+        )
+    batch, tokens, _, dim = q_shape
+    if dim % 2 or not 0 < dim <= MAX_HEAD_DIM:
+        raise ValueError(f"q's head dim must be a multiple of 2 up to {MAX_HEAD_DIM}, got {dim}")
+    shapes = (1, tokens, dim // 2), (batch, tokens, dim // 2)
+    check_tensor("cos", cos, FLOATS, device, shapes)
+    check_tensor("sin", sin, FLOATS, device, shapes)
+
+
 def check_tensor(
     name: str,
     tensor: Tensor,
