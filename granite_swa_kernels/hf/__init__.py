@@ -12,12 +12,12 @@ except ImportError as error:
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .layer import attention_forward, paged_attention_forward
+from .layer import NAME, PAGED_NAME, attention_forward, paged_attention_forward
 from .mask import build_mask
-from .models import NAME, GraniteSWAConfig, GraniteSWAForCausalLM, GraniteSWAModel, enable
+from .models import GraniteSWAConfig, GraniteSWAForCausalLM, GraniteSWAModel, enable
 
 AttentionInterface.register(NAME, attention_forward)
-AttentionInterface.register(f"paged|{NAME}", paged_attention_forward)
+AttentionInterface.register(PAGED_NAME, paged_attention_forward)
 AttentionMaskInterface.register(NAME, build_mask)
 
 __all__ = ["NAME", "GraniteSWAConfig", "GraniteSWAForCausalLM", "GraniteSWAModel", "enable"]

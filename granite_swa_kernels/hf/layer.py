@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from ..api import attention, attention_varlen
 from .mask import Mask
 
+NAME = "granite_swa"
+PAGED_NAME = f"paged|{NAME}"
 # The keyword under which an enabled model hands its layers the documents that it found before running them.
 DOCUMENTS = "granite_swa_documents"
 # Keywords by which other models change the scores in ways that the kernels do not have.
@@ -20,12 +22,14 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Mask | Tensor,
+    attention_mask: Mask | Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes q, k and v as [B, H, S, D]. Returns [B, S, H, Dv], and the weights only if they were asked for."""
     shared = _kernel_options(options)
     mask = attention_mask
+    if mask is None and "read_index" in options:  # continuous batching, with the cache already read
+        return _requests(query, key[0].transpose(0, 1), value[0].transpose(0, 1), options)
     if isinstance(mask, Tensor) and mask.ndim == 4:
         return _stock_eager(module, query, key, value, mask, options)
     if not isinstance(mask, Mask):
@@ -68,6 +72,11 @@ def paged_attention_forward(
     if "read_index" not in options:
         raise ValueError('attn_implementation="paged|granite_swa" runs only under continuous batching')
     k, v = options["cache"].update(key, value, module.layer_idx, options["read_index"], options["write_index"])
+    return _requests(query, k, v, options)
+
+
+def _requests(query: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, None]:
+    """The requests of continuous batching lie end to end: q is [1, H, tokens, D], and k and v are [keys, H, D]."""
     window, cu_seqlens_k = options.get("sliding_window"), options["cu_seq_lens_k"]
     if isinstance(cu_seqlens_k, dict):
         cu_seqlens_k = cu_seqlens_k["full_attention" if window is None else "sliding_attention"]
@@ -102,6 +111,6 @@ def _stock_eager(
     """The model's own eager attention, for the two requests that are S x S by nature."""
     if mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, torch.finfo(query.dtype).min)
-    eager = sys.modules[type(module).__module__].eager_attention_forward
+    eager = sys.modules[getattr(module, "stock", type(module)).__module__].eager_attention_forward
     out, weights = eager(module, query, key, value, mask, **options)
     return out, weights

@@ -8,19 +8,20 @@ from typing import Any, TypeVar
 import transformers
 from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils.import_utils import is_tracing
 
-from .layer import DOCUMENTS
+from .batching import InitContinuousBatching
+from .layer import DOCUMENTS, NAME
 from .mask import Mask
+from .modules import fuse_rope
 from .packing import find_documents
 
-NAME = "granite_swa"
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def enable(model: Model) -> Model:
-    """Switches one loaded transformers model, or a module that wraps one, to the fused attention. Returns it."""
+    """Switches one loaded transformers model, or a module that wraps one, to the fused kernels. Returns it."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"enable needs a transformers model, got {type(model).__name__}")
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
@@ -32,6 +33,9 @@ def enable(model: Model) -> Model:
         raise ValueError(f"{type(outer).__name__} does not use transformers' attention interface")
     if _find_documents_early not in outer.base_model._forward_pre_hooks.values():
         outer.base_model.register_forward_pre_hook(_find_documents_early, with_kwargs=True)
+    fuse_rope(outer)
+    if isinstance(outer, GenerationMixin):
+        vars(outer)["init_continuous_batching"] = InitContinuousBatching(outer)
     return model
 
 

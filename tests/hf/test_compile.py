@@ -1,7 +1,5 @@
 """Whole models under `torch.compile(fullgraph=True)` and CUDA graph capture."""
 
-import importlib.util
-
 import pytest
 import torch
 from transformers import CompileConfig
@@ -42,8 +40,6 @@ def test_a_padded_training_step(switch):
 def test_packing_by_positions(checkpointing):
     ours, stock = twins()
     if checkpointing:
-        if importlib.util.find_spec("kernels"):
-            pytest.skip("with the kernels package installed, stock eager does not compile with checkpointing either")
         ours.gradient_checkpointing_enable({"use_reentrant": False})
     assert_documents_are_apart(compiled(ours.train()), stock, DOCUMENTS, position_ids=POSITIONS, use_cache=False)
 

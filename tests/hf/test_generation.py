@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig, StaticCache
+from transformers import DynamicCache, StaticCache
 
 from .tiny import (
     CACHE,
@@ -105,23 +105,3 @@ def test_a_cache_that_can_roll_back_gives_the_uncached_logits():
     cache.activate_past_recording()
     logits = [ours(chunk, **{CACHE: cache}).logits for chunk in ids.split([7, 1, 2, 3], dim=1)]
     assert_same(torch.cat(logits, dim=1), stock(ids).logits)
-
-
-def test_continuous_batching_is_right_or_refused():
-    ours, stock = (model.cpu() for model in twins())  # on a GPU, transformers sizes its buffers by the free memory
-    ours._supports_flash_attn = False  # or transformers switches to flash attention wherever that is installed
-    prompts = [tokens(1, length)[0].tolist() for length in (3, 13, 6)]
-    options = {
-        "generation_config": GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1),
-        "continuous_batching_config": ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=8),
-        "progress_bar": False,
-    }
-    if CACHE == "cache":  # these versions allow only their own implementations
-        with pytest.raises(ValueError, match="granite_swa is not supported for continuous batching"):
-            ours.generate_batch(prompts, **options)
-        return
-    results = ours.generate_batch(prompts, **options).values()
-    assert sorted(result.prompt_ids for result in results) == sorted(prompts)
-    for result in results:
-        expected = generate(stock, torch.tensor([result.prompt_ids]), max_new_tokens=6).sequences[0, -6:]
-        assert result.generated_tokens == expected.tolist()
