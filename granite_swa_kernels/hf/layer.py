@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from ..api import attention, attention_varlen
 from .mask import Mask
+from .packing import DOCUMENTS
 
 NAME = "granite_swa"
 PAGED_NAME = f"paged|{NAME}"
-# The keyword under which an enabled model hands its layers the documents that it found before running them.
-DOCUMENTS = "granite_swa_documents"
 # Keywords by which other models change the scores in ways that the kernels do not have.
 _UNSUPPORTED = ("indices", "block_indices", "position_bias", "sinks")
 

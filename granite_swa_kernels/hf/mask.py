@@ -10,7 +10,8 @@ from transformers import PreTrainedConfig
 from transformers.masking_utils import prepare_padding_mask
 from transformers.utils.import_utils import is_tracing
 
-from .packing import boundaries, find_documents, require
+from .caller import forward_arguments
+from .packing import DOCUMENTS, boundaries, find_documents, require
 
 # Words in `config.layer_types` that name layers whose keys are chosen by content, not by position.
 _SELECTED_KEYS = {"compressed": "compressed keys", "sparse": "top-k key indices", "indexed": "top-k key indices"}
@@ -127,7 +128,10 @@ def build_mask(
     found: list[Tensor | None] = [] if starts is None or is_tracing(starts) else [boundaries(starts)]
 
     # The subtraction also copies a tensor offset, which the cache advances in place before attention runs.
-    return Mask(causal, window, q_offset - kv_offset, kv_length, kv_offset, key_mask, first, starts, found)
+    mask = Mask(causal, window, q_offset - kv_offset, kv_length, kv_offset, key_mask, first, starts, found)
+    if first is True and not is_tracing() and (arguments := forward_arguments()) and DOCUMENTS not in arguments:
+        mask.documents(batch_size, q_length, arguments)  # now, so that no layer has to read from the device
+    return mask
 
 
 def _refuse_other_patterns(

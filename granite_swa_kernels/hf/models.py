@@ -12,10 +12,10 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils.import_utils import is_tracing
 
 from .batching import InitContinuousBatching
-from .layer import DOCUMENTS, NAME
+from .layer import NAME
 from .mask import Mask
 from .modules import fuse_rope
-from .packing import find_documents
+from .packing import DOCUMENTS, find_documents
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,9 +42,9 @@ def enable(model: Model) -> Model:
 def _find_documents_early(
     model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """Looks for packing before the layers run, so that none of them has to read from the device.
+    """Looks for packing before the layers run, once for all their types, and not at all without `position_ids`.
 
-    The mask function cannot, because it is not given `position_ids`. Whatever is skipped here is left to the mask.
+    Whatever is skipped here is left to the mask.
     """
     inputs = args[0] if args else kwargs.get("input_ids")
     inputs = kwargs.get("inputs_embeds") if inputs is None else inputs

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+# The keyword under which an enabled model hands its layers the documents that it found before running them.
+DOCUMENTS = "granite_swa_documents"
 # A graph has room for each row, these many more documents, and one for every so many tokens. Unused room costs time.
 SPARE_DOCUMENTS = 64
 TOKENS_PER_DOCUMENT = 64

@@ -4,10 +4,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers.masking_utils import create_masks_for_generate
 
 from granite_swa_kernels import hf, ops
 
-from .tiny import DEVICE, by_name, generate, tokens, twins
+from .test_generation import CACHES
+from .test_other_models import EXPERTS
+from .test_packing import DOCUMENTS, POSITIONS, assert_documents_are_apart
+from .tiny import CACHE, DEVICE, by_name, generate, tokens, twins
 
 LENGTH = 1536
 SLOTS = torch.arange(LENGTH, device=DEVICE)[None]
@@ -20,20 +24,25 @@ INPUTS = {
     "packed-no-cache": {"position_ids": SLOTS % 1000, "use_cache": False},
     "packed-padded": {"position_ids": SLOTS % 1000, "attention_mask": SLOTS < 1500},
     "cu_seq_lens": {"cu_seq_lens_q": CU_SEQ_LENS, "cu_seq_lens_k": CU_SEQ_LENS},
+    "cu_seq_lens-ones": {"cu_seq_lens_q": CU_SEQ_LENS, "cu_seq_lens_k": CU_SEQ_LENS, "attention_mask": SLOTS >= 0},
+    "packed-bidirectional": {"position_ids": SLOTS % 1000, "is_causal": False},
 }
+SWITCHES = pytest.mark.parametrize("switch", [hf.enable, by_name])
 READS = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "masked_select")
 
 
 class Watch(TorchDispatchMode):
     """Sees every op but those inside the attention ops, which have tests of their own."""
 
-    def __init__(self, model):
+    def __init__(self, model, part=""):
         super().__init__()
         self.layer = None
         self.reading_layers = []
+        self.reads = 0
         self.largest = 0
         self.packed = set()
         for index, layer in enumerate(model.model.layers):
+            layer = layer.get_submodule(part)
             layer.register_forward_pre_hook(lambda *_, index=index: setattr(self, "layer", index))
             layer.register_forward_hook(lambda *_: setattr(self, "layer", None))
 
@@ -41,15 +50,17 @@ class Watch(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func is ops.attention:
             self.packed.add(args[0].ndim == 3)
-        if self.layer is not None and func.overloadpacket.__name__ in READS:
-            self.reading_layers.append(self.layer)
+        if func.overloadpacket.__name__ in READS:
+            self.reads += 1
+            self.reading_layers += [] if self.layer is None else [self.layer]
         self.largest = max([self.largest] + [x.numel() for x in tree_leaves(result) if torch.is_tensor(x)])
         return result
 
 
 @pytest.mark.parametrize("case", INPUTS)
-def test_a_training_step(case):
-    model, _ = twins()
+@SWITCHES
+def test_a_training_step(case, switch):
+    model, _ = twins(switch=switch)
     ids = tokens(1, LENGTH)
     with Watch(model) as watch:
         model(ids, labels=ids, **INPUTS[case]).loss.backward()
@@ -59,21 +70,37 @@ def test_a_training_step(case):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generation(cache):
-    model, _ = twins()
+@SWITCHES
+def test_generation(cache, switch):
+    model, _ = twins(switch=switch)
     with Watch(model) as watch:
         generate(model, tokens(1, LENGTH), attention_mask=(SLOTS >= 100).long(), cache_implementation=cache)
     assert watch.largest < LENGTH**2
     assert watch.reading_layers == []
 
 
-@pytest.mark.parametrize(("switch", "readers"), [(hf.enable, set()), (by_name, {0, 1})])
-def test_the_name_alone_reads_in_one_layer_of_each_type_and_never_while_decoding(switch, readers):
-    model, _ = twins(switch=switch, num_hidden_layers=4, layer_types=["full_attention", "sliding_attention"] * 2)
-    counts = []
-    for new_tokens in (1, 4):
-        with Watch(model) as watch:
-            generate(model, tokens(), max_new_tokens=new_tokens)
-        assert set(watch.reading_layers) == readers
-        counts.append(len(watch.reading_layers))
-    assert counts == [len(readers)] * 2
+@pytest.mark.parametrize("model_type", ["granitemoe_swa", "gpt_oss"])
+def test_other_models_by_name(model_type):
+    model, _ = twins(model_type, switch=by_name, **EXPERTS)
+    with Watch(model, part="self_attn") as watch:  # their experts do read
+        model(tokens(1, 13), position_ids=SLOTS[:, :13] % 5)
+    assert (watch.reading_layers, watch.packed) == ([], {True})
+
+
+def test_masks_built_without_positions_leave_the_search_to_the_layers():
+    ours, stock = twins(switch=by_name)
+    embeds = ours.model.embed_tokens(tokens())
+    masks = create_masks_for_generate(ours.config, embeds, torch.ones_like(POSITIONS), None)
+    assert_documents_are_apart(ours, stock, DOCUMENTS, attention_mask=masks, position_ids=POSITIONS)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@SWITCHES
+@torch.no_grad()
+def test_a_decode_step_reads_nothing_even_before_the_layers(cache, switch):
+    model, _ = twins(switch=switch)
+    inputs = {CACHE: CACHES[cache](model.config)}
+    model(tokens(length=3), **inputs)
+    with Watch(model) as watch:
+        model(tokens(length=1), position_ids=SLOTS[:, 3:4], **inputs)
+    assert watch.reads == 0
