@@ -1,8 +1,7 @@
 """The public functions: their documentation, and the checks of Python values that the ops' schemas cannot make."""
 
 from collections.abc import Sequence
-from numbers import Integral, Real
-from typing import Any, Literal, TypedDict, overload
+from typing import Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from typing_extensions import Unpack
 
 from . import ops, rope
 from .backends.problem import UNBOUNDED
+from .checks import integer, number, require_tensors
 
 
 class _Options(TypedDict, total=False):
@@ -86,7 +86,8 @@ def attention(
         `out`, `[B, Sq, Hq, Dv]` in q's dtype, or `(out, lse)`. `lse` is `[B, Hq, Sq]` in float32 (float64 for float64
         inputs). Both are differentiable with respect to q, k, v and sinks.
     """
-    results = _run(q, k, v, sinks, key_mask, q_offset, None, None, window, scale, causal, dropout_p, softcap, backend)
+    options = _reach(window, causal), scale, dropout_p, softcap, backend
+    results = banded_attention(q, k, v, sinks, key_mask, q_offset, None, None, *options)
     return results if return_lse else results[0]
 
 
@@ -140,10 +141,9 @@ def attention_varlen(
     Returns:
         `out`, `[total_q, Hq, Dv]`, or `(out, lse)` with `lse` of shape `[Hq, total_q]`.
     """
-    _require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    results = _run(
-        q, k, v, sinks, None, None, cu_seqlens_q, cu_seqlens_k, window, scale, causal, dropout_p, softcap, backend
-    )
+    require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    options = _reach(window, causal), scale, dropout_p, softcap, backend
+    results = banded_attention(q, k, v, sinks, None, None, cu_seqlens_q, cu_seqlens_k, *options)
     return results if return_lse else results[0]
 
 
@@ -163,9 +163,9 @@ def merge_attention(
     for name, parts in (("outs", outs), ("lses", lses)):
         if not isinstance(parts, (list, tuple)):
             raise TypeError(f"{name} must be a list or tuple of tensors, got {type(parts).__name__}")
-        _require_tensors(**{f"{name}[{index}]": part for index, part in enumerate(parts)})
+        require_tensors(**{f"{name}[{index}]": part for index, part in enumerate(parts)})
     if sinks is not None:
-        _require_tensors(sinks=sinks)
+        require_tensors(sinks=sinks)
     results: tuple[Tensor, Tensor] = ops.merge_attention(outs, lses, sinks)
     return results
 
@@ -183,12 +183,12 @@ def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, backend: str =
     Returns:
         The new q and k, contiguous, in their own dtype. They are differentiable with respect to q and k.
     """
-    _require_tensors(q=q, k=k, cos=cos, sin=sin)
+    require_tensors(q=q, k=k, cos=cos, sin=sin)
     results: tuple[Tensor, Tensor] = rope.rope(q, k, cos, sin, False, backend)
     return results
 
 
-def _run(
+def banded_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -197,33 +197,25 @@ def _run(
     q_offset: int | Tensor | None,
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None,
-    window: int | None,
+    reach: tuple[int | None, int | None],
     scale: float | None,
-    causal: bool,
     dropout_p: float,
     softcap: float | None,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    _require_tensors(q=q, k=k, v=v)
+    """What every interface calls. A query sees `reach` keys to the left and right of its own; None sets no limit."""
+    require_tensors(q=q, k=k, v=v)
     if sinks is not None:
-        _require_tensors(sinks=sinks)
+        require_tensors(sinks=sinks)
     if key_mask is not None:
-        _require_tensors(key_mask=key_mask)
-    if not isinstance(causal, bool):
-        raise TypeError(f"causal must be True or False, got {causal!r}")
+        require_tensors(key_mask=key_mask)
     if not isinstance(backend, str):
         raise TypeError(f"backend must be a string, got {backend!r}")
 
-    left = None
-    if window is not None:
-        window = _integer("window", window)
-        if window < 1:
-            raise ValueError(f"window counts the query's own key, so it must be at least 1, or None, got {window}")
-        left = min(window - 1, UNBOUNDED)
     offsets = None
     if isinstance(q_offset, Tensor):
         offsets, q_offset = q_offset, None
-    dropout_p = _number("dropout_p", dropout_p)
+    dropout_p = number("dropout_p", dropout_p)
     results: tuple[Tensor, Tensor] = ops.attention(
         q,
         k,
@@ -234,32 +226,23 @@ def _run(
         cu_seqlens_q,
         cu_seqlens_k,
         torch.randint(2**62, (), device=q.device) if dropout_p else None,
-        None if q_offset is None else _integer("q_offset", q_offset),
-        left,
-        0 if causal else left,
-        None if scale is None else _number("scale", scale),
+        None if q_offset is None else integer("q_offset", q_offset),
+        *reach,
+        None if scale is None else number("scale", scale),
         dropout_p,
-        None if softcap is None else _number("softcap", softcap),
+        None if softcap is None else number("softcap", softcap),
         backend,
     )
     return results
 
 
-def _require_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-
-
-def _integer(name: str, value: Any) -> Any:
-    """An int, symbolic if it came that way. NumPy's integers are converted."""
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    return value if isinstance(value, (int, torch.SymInt)) else int(value)
-
-
-def _number(name: str, value: Any) -> float:
-    """A tensor is refused: reading it would wait for its device, and it would get no gradient."""
-    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    return float(value)
+def _reach(window: int | None, causal: bool) -> tuple[int | None, int | None]:
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal must be True or False, got {causal!r}")
+    left = None
+    if window is not None:
+        window = integer("window", window)
+        if window < 1:
+            raise ValueError(f"window counts the query's own key, so it must be at least 1, or None, got {window}")
+        left = min(window - 1, UNBOUNDED)
+    return left, 0 if causal else left

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -133,6 +135,26 @@ def check_tensor(
     if shapes and tensor.shape not in shapes:
         wanted = " or ".join(str(list(shape)) for shape in shapes)
         raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
+
+
+def require_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def integer(name: str, value: Any) -> Any:
+    """An int, symbolic if it came that way. NumPy's integers are converted."""
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def number(name: str, value: Any) -> float:
+    """A tensor is refused: reading it would wait for its device, and it would get no gradient."""
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return float(value)
 
 
 def _check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
