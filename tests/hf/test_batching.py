@@ -53,10 +53,17 @@ def wrapper(stock):
 
 @pytest.mark.parametrize("switch", [hf.enable, wrapper])
 def test_requests_get_the_tokens_that_they_get_alone(switch, windows):
-    ours, stock = (model.cpu() for model in twins(switch=switch))  # on a GPU, buffers are sized by the free memory
+    ours, stock = (model.cpu() for model in twins(switch=switch))
     assert generate_batch(ours) == each_alone(stock)
     assert windows == {None, 4}
     assert (ours.config._attn_implementation, ours._supports_flash_attn) == ("granite_swa", True)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(windows):
+    ours, stock = twins()
+    assert generate_batch(ours) == each_alone(stock)
+    assert windows == {None, 4}
 
 
 def test_a_kept_manager_in_half_precision_does_not_move_to_flash_attention(windows):

@@ -17,7 +17,10 @@ from .tiny import (
     twins,
 )
 
-CACHES = {"dynamic": lambda config: DynamicCache(config=config), "static": lambda config: StaticCache(config, 32)}
+CACHES = {
+    "dynamic": lambda config, slots=None: DynamicCache(config=config),
+    "static": lambda config, slots=32: StaticCache(config, slots),
+}
 
 
 @pytest.mark.parametrize("padding", PADDING)
