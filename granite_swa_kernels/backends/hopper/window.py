@@ -202,7 +202,6 @@ def _differentiate(
     dp = _start_products(slot(shared.dout, n), shared.v, oldest)
     row_lse = gl.maximum(row_lse * LOG2E, NO_PEAK)
     p = _weigh(x, tiles.base2_scale(call), row_lse)
-    rings.hold(shared.q_ring, n)
     dp = _fold(hopper.warpgroup_mma_wait(0, deps=dp))
     rings.release(shared.q_ring, n)
     delta = gl.sum(p[0] * dp[0] + p[1] * dp[1], 1)
@@ -250,7 +249,6 @@ def _slide(
     GROUP: gl.constexpr,
     STAGES: gl.constexpr,
     KEY_STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr,
 ) -> None:
     shared = Shared(
         rings.new_ring(STAGES, 1, 1),
@@ -268,7 +266,7 @@ def _slide(
             (_produce, (q, dout, k, v, shared, call, GROUP)),
         ],
         [4, 4],
-        [REGISTERS, 504 - 2 * REGISTERS],
+        [232, 40],
     )
 
 
@@ -294,11 +292,10 @@ def window_forward(
     GROUP: gl.constexpr,
     STAGES: gl.constexpr,
     KEY_STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr,
 ) -> None:
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
     q, k, v = q_descriptor, Array(k_descriptor, k_view), Array(v_descriptor, v_view)
-    _slide(q, None, k, v, (Array(out_descriptor, out_view), lse, sinks), call, GROUP, STAGES, KEY_STAGES, REGISTERS)
+    _slide(q, None, k, v, (Array(out_descriptor, out_view), lse, sinks), call, GROUP, STAGES, KEY_STAGES)
 
 
 @gluon.jit(do_not_specialize=SIZES)
@@ -325,9 +322,8 @@ def window_backward_queries(
     GROUP: gl.constexpr,
     STAGES: gl.constexpr,
     KEY_STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr,
 ) -> None:
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
     q, k, v = q_descriptor, Array(k_descriptor, k_view), Array(v_descriptor, v_view)
     results = Array(dq_descriptor, dq_view), lse, dlse, stats
-    _slide(q, dout_descriptor, k, v, results, call, GROUP, STAGES, KEY_STAGES, REGISTERS)
+    _slide(q, dout_descriptor, k, v, results, call, GROUP, STAGES, KEY_STAGES)

@@ -102,7 +102,10 @@ def _place(base: tl.tensor, row: tl.tensor, valid: tl.tensor, DIM: tl.constexpr)
     mask = valid[:, None]
     if padded(DIM) != DIM:
         mask &= column < DIM
-    return Place(base + (tl.multiple_of(row, 8)[:, None] + column), mask)
+    offset = tl.multiple_of(row, 8)[:, None] + column
+    if offset.dtype == tl.int32:  # without a sign, it takes one register and not two
+        offset = offset.to(tl.uint32).to(tl.int64)
+    return Place(base + offset, mask)
 
 
 @triton.jit
@@ -139,7 +142,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     """Near zero, where the closed form cancels, the Taylor series is exact to float32."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.09, series, 1 - 2 / (tl.exp2(2 * LOG2E * x) + 1))
+    return tl.where(square < 0.09, series, 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1))
 
 
 @triton.jit
