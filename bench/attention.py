@@ -57,9 +57,12 @@ class AttentionWork:
             return verdict | timing.host_time(run, device, rounds)
         return verdict | timing.peak_memory(run, device) | timing.device_time(run, device, rounds)
 
+    def _layer(self, implementation: Implementation, window: int | None) -> Attend:
+        return built(implementation, self.case, window)
+
     def _call(self, implementation: Implementation, pass_: str, windows: list[int | None]) -> Run:
         """One pass through layers with these windows. Every layer reads the same inputs."""
-        by_window = {window: built(implementation, self.case, window) for window in set(windows)}
+        by_window = {window: self._layer(implementation, window) for window in set(windows)}
         layers = [by_window[window] for window in windows]
         inputs, dout = self.inputs, self.dout
         wanted = inputs[:3] if implementation.role == "bare" else inputs

@@ -13,6 +13,7 @@ from torch import Tensor
 PASSES = {
     "time": ("inference", "forward", "backward", "both"),
     "stack": ("inference", "forward", "backward", "both"),
+    "rope": ("inference", "forward", "backward", "both"),
     "host": ("inference", "forward", "backward", "both"),
     "first-call": ("forward", "backward"),
     "count": ("forward", "backward"),
@@ -48,6 +49,8 @@ MODELS = {
         Model("3b", 20, 4, 64, layers=28, full_layers=8),
         Model("gpt-oss", 64, 8, 64, layers=24, full_layers=12),
         Model("2b-slice", 20, 4, 128, layers=2, full_layers=1, mlp=1024, vocabulary=1024),
+        # One key head of the slice: eager attention can train it at 8,192 tokens in a CPU's memory.
+        Model("2b-group", 5, 1, 128, layers=2, full_layers=1, mlp=1024, vocabulary=1024),
     )
 }
 
@@ -141,6 +144,8 @@ class Case:
         model, size = self.model, self.dtype.itemsize
         pairs = sum(_pairs(len(document), window) for window in self.windows for document in self.documents)
         matmuls, q_sized, k_sized = (5, 3, 4) if pass_ == "backward" else (2, 2, 2)
+        if self.kind == "rope":  # RoPE reads and writes q and k, or their gradients.
+            q_sized, k_sized = q_sized + 2, k_sized + 2
         lse = 0 if pass_ == "inference" else 4 * model.heads
         token_bytes = (q_sized * model.heads + k_sized * model.kv_heads) * model.dim * size + lse
         return 2 * matmuls * pairs * model.heads * model.dim, token_bytes * self.tokens * len(self.windows)

@@ -70,6 +70,13 @@ def check(case: Case, attend: Attend, inputs: Sequence[Tensor], dout: Tensor | N
     return verdict(errors, faults)
 
 
+def against(result: Tensor, plain: Tensor, exact: Tensor) -> oracle.Error:
+    """Allows `result` twice the error of `plain`."""
+    ours, theirs = ((x - exact).abs() for x in (result, plain))
+    largest, rms = ((measure(ours).item(), 2 * measure(theirs).item()) for measure in (torch.max, _rms))
+    return oracle.Error(*largest, *rms)
+
+
 def verdict(errors: Mapping[str, oracle.Error], faults: Sequence[str] = ()) -> Fields:
     """A row's status, with what was wrong."""
     faults = [
@@ -82,6 +89,10 @@ def verdict(errors: Mapping[str, oracle.Error], faults: Sequence[str] = ()) -> F
         ),
     ]
     return {"status": "wrong", "note": "; ".join(faults)} if faults else {"status": "ok"}
+
+
+def _rms(errors: Tensor) -> Tensor:
+    return errors.square().mean().sqrt()
 
 
 def _indices(runs: Sequence[range], device: str) -> tuple[Tensor, Tensor]:

@@ -1,39 +1,45 @@
 """Measures a whole GraniteSWA model with random weights: a training step, and prefill and decode in `generate`."""
 
 import itertools
+import os
 import time
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from granite_swa_kernels import oracle
-
-from . import timing
+from . import memory, timing
 from .attention import built
 from .cases import Case, Model, Unsupported
-from .check import verdict
+from .check import against, verdict
 from .implementations import IMPLEMENTATIONS, Implementation
 from .timing import Fields, Run
 
 CHECKED_TOKENS = 192  # More than a window. Their logits do not depend on what follows, so the references stay short.
 CHECKED_STEPS = 4
 STEPS_PER_ROUND = 6
+ENABLED = ("auto", "static-cache", "compiled")
+STOCK_MODELS = (*ENABLED, "by-name", "transformers")  # Any other implementation replaces the attention function.
 
 
 class ModelWork:
     """One case's tokens, and the measurements on them. Each row builds the same weights afresh."""
 
     def __init__(self, case: Case) -> None:
-        if not case.model.mlp or case.layout != "dense":
-            raise Unsupported("whole-model rows need a dense model and a dense batch")
+        if not case.model.mlp:
+            raise Unsupported("whole-model rows need a dense model")
         if case.length <= CHECKED_STEPS:
             raise Unsupported(f"whole-model rows need more than {CHECKED_STEPS} tokens")
         self.case = case
         torch.manual_seed(0)
         self.tokens = torch.randint(case.model.vocabulary, case.shape, device=case.device)
+        self.inputs = _batch_inputs(case)
+        # Padding or another document lies before the last one, so a leak shows in its logits.
+        last = case.documents[0 if case.layout == "dense" else -1][:CHECKED_TOKENS]
+        self.row, start = divmod(last.start, case.shape[1])
+        self.checked = torch.arange(start, start + len(last), device=case.device)
 
     def warm(self, implementation: Implementation, pass_: str) -> None:
         """Compiles the same attention calls with a model small enough to share the device."""
@@ -41,18 +47,18 @@ class ModelWork:
         model = self._model(implementation, pass_, small)
         tokens = self.tokens % small.vocabulary
         if pass_ == "train":
-            _training_step(model, tokens)
+            _training_step(model, tokens, self.inputs)
         else:
             _generate(model, tokens, 2 if pass_ == "decode" else 1)
 
     def measure(self, implementation: Implementation, pass_: str, rounds: int) -> Fields:
         device, (exact, plain) = self.case.device, self._references
+        if implementation.name == "transformers" and device == "cpu":
+            _require_room_for_scores(self.case, pass_)
         model = self._model(implementation, pass_)
         logits = self._logits(model, pass_)
         rows = slice(-1 - CHECKED_STEPS, None) if pass_ == "decode" else slice(None)
-        ours, theirs = ((x - exact[rows]).abs() for x in (logits, plain[rows]))
-        largest, rms = (ours.max().item(), 2 * theirs.max().item()), (_rms(ours), 2 * _rms(theirs))
-        fields = verdict({"logits": oracle.Error(*largest, *rms)})
+        fields = verdict({"logits": against(logits, plain[rows], exact[rows])})
         if pass_ == "decode":
             stamps: list[float] = []
 
@@ -62,17 +68,18 @@ class ModelWork:
                 return scores
 
             steps = 3 + STEPS_PER_ROUND * rounds
-            fields |= timing.peak_memory(lambda: _generate(model, self.tokens, 2), device)
+            fields |= memory.peak(lambda: _generate(model, self.tokens, 2), device)
             _generate(model, self.tokens, steps, logits_processor=[stamp])
             return fields | timing.summary([stop - start for start, stop in itertools.pairwise(stamps[2:])])
-        run = _training_step(model, self.tokens) if pass_ == "train" else lambda: _generate(model, self.tokens, 1)
-        return fields | timing.peak_memory(run, device) | timing.wall_time(run, device, rounds)
+        prefill: Run = partial(_generate, model, self.tokens, 1)
+        run = _training_step(model, self.tokens, self.inputs) if pass_ == "train" else prefill
+        return fields | memory.peak(run, device) | timing.wall_time(run, device, rounds)
 
     @cached_property
     def _references(self) -> tuple[Tensor, Tensor]:
         """The stock model's logits for the checked tokens, in a wider dtype and in the case's own."""
-        model = self._model(IMPLEMENTATIONS["transformers"], "prefill")
-        tokens = self.tokens[:1, :CHECKED_TOKENS]
+        model = self._model(IMPLEMENTATIONS["transformers"], "train").eval()
+        tokens = self.tokens[self.row, self.checked][None]
         with torch.no_grad():
             plain = model(tokens).logits[0]
             wider = torch.float64 if self.case.dtype == torch.float32 else torch.float32
@@ -80,8 +87,8 @@ class ModelWork:
 
     def _logits(self, model: Any, pass_: str) -> Any:
         """The logits of the checked tokens, through the attention calls that the pass makes."""
-        tokens = self.tokens[:, :CHECKED_TOKENS]
         if pass_ == "decode":
+            tokens = self.tokens[:, :CHECKED_TOKENS]
             forced = [*tokens[0].tolist(), 0]
             generated = _generate(
                 model,
@@ -93,20 +100,23 @@ class ModelWork:
             )
             return torch.stack(generated.logits)[:, 0]
         with torch.set_grad_enabled(pass_ == "train"):
-            kept = torch.arange(tokens.shape[1], device=self.case.device)
-            return model(self.tokens, use_cache=pass_ == "prefill", logits_to_keep=kept).logits[0].detach()
+            output = model(self.tokens, use_cache=pass_ == "prefill", logits_to_keep=self.checked, **self.inputs)
+            return output.logits[self.row].detach()
 
     def _model(self, implementation: Implementation, pass_: str, shape: Model | None = None) -> Any:
-        """`auto` is the stock model after `enable`. Another implementation replaces only the attention function."""
         import transformers
+
+        from granite_swa_kernels import hf
 
         case, shape = self.case, shape or self.case.model
         if pass_ == "decode" and not implementation.decodes:
             raise Unsupported("it is set up for as many queries as keys")
         if implementation.role == "bare":
             raise Unsupported("the model needs its sinks")
-        name = "eager"
-        if implementation.name not in ("auto", "transformers"):
+        if case.layout != "dense" and (pass_ != "train" or implementation.name not in STOCK_MODELS):
+            raise Unsupported("only the training rows of ours and transformers take a padded or packed batch")
+        name = hf.NAME if implementation.name == "by-name" else "eager"
+        if implementation.name not in STOCK_MODELS:
             layers = {window: built(implementation, case, window) for window in set(case.windows)}
 
             def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
@@ -134,19 +144,42 @@ class ModelWork:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=case.dtype, attn_implementation=name)
         for layer in model.model.layers:
             layer.self_attn.sinks.data.copy_(case.sinks())
-        if implementation.name == "auto":
-            from granite_swa_kernels import hf
-
+        if implementation.name in ENABLED:
             hf.enable(model)
+        if implementation.name == "static-cache":
+            model.generation_config.update(cache_implementation="static", disable_compile=True)
+        if implementation.name == "compiled":
+            torch.compiler.reset()
+            model.compile(fullgraph=True)
         return model.train(pass_ == "train")
 
 
-def _training_step(model: Any, tokens: Tensor) -> Run:
+def _batch_inputs(case: Case) -> dict[str, Tensor]:
+    """What tells a model of the batch's padding or packing."""
+    if case.layout == "dense":
+        return {}
+    positions = torch.zeros(case.shape, dtype=torch.long)
+    for document in case.documents:
+        positions.view(-1)[document.start : document.stop] = torch.arange(len(document))
+    padding = {"attention_mask": case.key_mask()} if case.layout == "padded" else {}
+    return {"position_ids": positions.to(case.device), **padding}
+
+
+def _require_room_for_scores(case: Case, pass_: str) -> None:
+    """A host that runs out of memory ends the process. Eager attention keeps two sets of scores for each backward."""
+    rows, tokens = case.shape
+    copies = 3 + (2 * case.model.layers if pass_ == "train" else 0)
+    needed = copies * rows * case.model.heads * tokens**2 * case.dtype.itemsize
+    if needed > 0.75 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise Unsupported(f"its scores would take about {needed / 1e9:.0f} GB of host memory")
+
+
+def _training_step(model: Any, tokens: Tensor, inputs: dict[str, Tensor]) -> Run:
     # With no learning rate, the optimiser does all its work and every step sees the same weights.
     optimiser = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
     def step() -> None:
-        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        model(tokens, labels=tokens, use_cache=False, **inputs).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
 
@@ -156,7 +189,3 @@ def _training_step(model: Any, tokens: Tensor) -> Run:
 
 def _generate(model: Any, tokens: Tensor, steps: int, **options: Any) -> Any:
     return model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=steps, **options)
-
-
-def _rms(errors: Tensor) -> float:
-    return errors.square().mean().sqrt().item()

@@ -14,7 +14,7 @@ Row = dict[str, Any]
 FORMAT = 1
 # Rows that agree in these fields, on one device, did the same work.
 WORK = ("kind", "model", "layout", "batch", "length", "window", "pass")
-WITH_FLOOR = ("time", "stack", "model")
+WITH_FLOOR = ("time", "stack", "rope", "model")
 
 
 def new_row(job: Job, implementation: Implementation, pass_: str) -> Row:

@@ -42,17 +42,28 @@ _APART: dict[str, Any] = {"passes": ("forward", "backward")}
 _GPU_BACKENDS = [backend for backend in dispatch.BACKENDS if backend != "eager"]
 _DECODING = ("auto", "torch-flash", "transformers")
 _ON_CPU: dict[str, Any] = {"models": ("2b-slice",), "lengths": (512,), "implementations": ("auto", "transformers")}
+_FLASH_API: dict[str, Any] = {"layouts": ("dense", "packed"), "passes": ("both",)}
+_WITH_ROPE: dict[str, Any] = {"windows": (128,), "passes": ("forward", "both")}
+_SWITCHED = _ON_CPU | {"implementations": ("auto", "by-name", "transformers")}
+_SHORT_AND_LONG = _ON_CPU | {"models": ("2b-group",), "lengths": (512, 8192)}
+_LAYOUTS = ("dense", "padded", "packed")
 
 SUITES = {
     "cuda": (
         Suite("headline", implementations=("all",)),
         Suite("host", "host", windows=(128,), lengths=(256,), batches=(1,), passes=("inference", "forward", "both")),
+        Suite("rope", "rope", implementations=("auto", "by-name", "transformers-flex", "flex"), **_WITH_ROPE),
         Suite("shapes", models=("3b", "gpt-oss"), implementations=_FUSED),
         Suite("batches", layouts=("padded", "packed"), implementations=_FUSED),
         Suite("stack", "stack", windows=(128,), passes=("forward", "both"), implementations=_FUSED),
         _model("train", "train", lengths=(8192, 2048)),
         _model("generate", "prefill"),
         _model("generate", "decode", lengths=(2048,), batches=(1, 8), implementations=_DECODING),
+        Suite("flash-api", implementations=("flash-api",), **_FLASH_API),
+        _model(
+            "switches", "train", layouts=_LAYOUTS, lengths=(2048,), batches=(4,), implementations=("auto", "by-name")
+        ),
+        _model("switches", "decode", lengths=(2048,), implementations=("by-name", "static-cache")),
         Suite("wide", windows=(4096,), implementations=_FUSED),
         Suite("lengths", lengths=(256, 2047, 32768), smoke_length=333, **_APART),
         Suite("long", windows=(128,), lengths=(131072,), implementations=_FUSED, smoke_length=1024, **_APART),
@@ -64,12 +75,18 @@ SUITES = {
     ),
     "cpu": (
         Suite("headline", lengths=(2048,), passes=("inference", "backward", "both"), implementations=("all",)),
+        Suite("rope", "rope", lengths=(2048,), implementations=("auto", "by-name", "transformers"), **_WITH_ROPE),
         Suite("shapes", models=("3b", "gpt-oss"), lengths=(1024,), batches=(1,), passes=("inference",)),
         Suite("batches", layouts=("padded", "packed"), lengths=(1024,), passes=("inference",)),
         Suite("stack", "stack", windows=(128,), lengths=(512,), batches=(1,), passes=("inference",)),
         _model("train", "train", **_ON_CPU),
         _model("generate", "prefill", **_ON_CPU),
         _model("generate", "decode", **_ON_CPU),
+        Suite("flash-api", lengths=(1024,), implementations=("auto", "flash-api"), **_FLASH_API),
+        _model("switches", "train", layouts=_LAYOUTS, batches=(2,), **_SWITCHED),
+        _model("switches", "decode", **_ON_CPU | {"implementations": ("by-name", "static-cache")}),
+        _model("memory", "prefill", **_SHORT_AND_LONG),
+        _model("memory", "train", **_SHORT_AND_LONG),
         Suite("lengths", lengths=(256, 1023, 4096), passes=("inference",), smoke_length=333),
         Suite("counts", "count", lengths=(1024,), batches=(1,), implementations=_GPU_BACKENDS),
     ),

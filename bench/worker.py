@@ -13,6 +13,7 @@ from .attention import AttentionWork
 from .cases import BACKWARD_PASSES, Case, Unsupported
 from .implementations import Implementation
 from .model import ModelWork
+from .rope import RopeWork
 from .timing import Fields
 
 _work: AttentionWork | ModelWork | None = None
@@ -60,7 +61,7 @@ def _work_for(case: Case, implementation: Implementation, pass_: str) -> Attenti
         raise Unsupported("it has no backward")
     if _work is None or _work.case != case:
         _work = None
-        _work = ModelWork(case) if case.kind == "model" else AttentionWork(case)
+        _work = ModelWork(case) if case.kind == "model" else (RopeWork if case.kind == "rope" else AttentionWork)(case)
     elif case.kind == "model":
         gc.collect()  # The last row's model may be in a reference cycle.
     return _work

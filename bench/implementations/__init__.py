@@ -36,6 +36,10 @@ IMPLEMENTATIONS = {
     for implementation in (
         _ours("auto", ("cpu", "cuda")),
         *(_ours(backend, () if backend == "eager" else ("cuda",)) for backend in dispatch.BACKENDS),
+        Implementation("flash-api", "ours", libraries.our_flash_api, (), decodes=True),
+        # These differ from `auto` in how a whole model is set up.
+        *(replace(_ours("auto", ()), name=name) for name in ("by-name", "static-cache")),
+        replace(_ours("auto", ()), name="compiled", compiles=False, decodes=False),
         *_with_bare(Implementation("cudnn", "peer", cudnn_graphs.build)),
         *_with_bare(Implementation("torch-cudnn", "peer", libraries.torch_cudnn)),
         *_with_bare(Implementation("torch-flash", "peer", libraries.torch_flash, decodes=True)),
@@ -43,6 +47,7 @@ IMPLEMENTATIONS = {
         *_with_bare(Implementation("flex", "peer", flex.build)),
         # Autotuning needs the device to itself, so this one is not compiled ahead.
         Implementation("flex-tuned", "peer", partial(flex.build, tuned=True), (), compiles=False),
+        Implementation("transformers-flex", "peer", flex.as_transformers_calls_it, ()),
         *_with_bare(Implementation("fa2", "peer", partial(libraries.flash_attn, module="flash_attn"), decodes=True)),
         *_with_bare(Implementation("fa3", "peer", partial(libraries.flash_attn, module="flash_attn_interface"))),
         *_with_bare(Implementation("fa3-fwd", "peer", libraries.fa3_fwd, backward=False)),

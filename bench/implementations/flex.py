@@ -1,27 +1,50 @@
 """Compiled FlexAttention, with the sinks applied through its differentiable LSE."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from ..cases import Case
+from ..cases import Case, Unsupported
 from .fold import Attend
 
 BLOCK = 128
 
 
 def build(case: Case, sinks: bool = True, tuned: bool = False) -> Attend:
+    _configure_compiler()
+    mask, scale = block_mask(case), case.scale
+    mode = "max-autotune-no-cudagraphs" if tuned else None
+    compiled = torch.compile(_attend, fullgraph=True, dynamic=False, mode=mode)
+    return lambda q, k, v, sink_logits: compiled(q, k, v, sink_logits if sinks else None, mask, scale)
+
+
+def as_transformers_calls_it(case: Case) -> Attend:
+    """`attn_implementation="flex_attention"`, which compiles the kernel and applies the sinks outside it."""
+    from transformers.integrations.flex_attention import flex_attention_forward
+
+    if case.device == "cpu":
+        raise Unsupported("transformers refuses sinks with FlexAttention on a CPU")
+    _configure_compiler()
+    mask, scale = block_mask(case), case.scale
+    module: Any = SimpleNamespace(training=True)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        # A model holds its sinks in its own dtype. Wider ones would widen the rescaled output too.
+        return flex_attention_forward(module, q, k, v, mask, scaling=scale, s_aux=sinks.to(q.dtype))[0]
+
+    return attend
+
+
+def _configure_compiler() -> None:
     import torch._dynamo
     import torch._functorch.config
 
     torch._dynamo.config.recompile_limit = 256  # Every case is a static shape of the same function.
     torch._functorch.config.donated_buffer = False  # The backward is repeated over one forward.
-    mask, scale = block_mask(case), case.scale
-    mode = "max-autotune-no-cudagraphs" if tuned else None
-    compiled = torch.compile(_attend, fullgraph=True, dynamic=False, mode=mode)
-    return lambda q, k, v, sink_logits: compiled(q, k, v, sink_logits if sinks else None, mask, scale)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: BlockMask, scale: float) -> Any:

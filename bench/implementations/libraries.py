@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import granite_swa_kernels
+from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_varlen_func
 
 from ..cases import Case, Unsupported
 from .fold import Attend, Kernel, folded
@@ -23,6 +24,20 @@ def ours(case: Case, backend: str) -> Attend:
     cu = case.cu_seqlens()
     options |= {"max_seqlen_q": case.longest, "max_seqlen_k": case.longest}
     return lambda q, k, v, sinks: granite_swa_kernels.attention_varlen(*_flat(q, k, v), cu, cu, sinks, **options)[None]
+
+
+def our_flash_api(case: Case) -> Attend:
+    window = (case.window - 1, 0) if case.window else (-1, -1)
+    options: dict[str, Any] = {"softmax_scale": case.scale, "causal": True, "window_size": window}
+    if case.layout == "dense":
+        return lambda q, k, v, sinks: flash_attn_func(q, k, v, learnable_sink=sinks, **options)
+    cu, longest = case.cu_seqlens(), case.longest
+    packing = cu, cu, longest, longest
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Any:
+        return flash_attn_varlen_func(*_flat(q, k, v), *packing, learnable_sink=sinks, **options).view(q.shape)
+
+    return attend
 
 
 def transformers(case: Case) -> Attend:

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import check, timing
+from bench import check, memory, rope, timing
 from bench.attention import AttentionWork
-from bench.cases import Case, Model
+from bench.cases import Case, Model, Unsupported
 from bench.implementations import IMPLEMENTATIONS, Implementation, cudnn_graphs, fold, libraries
 from bench.model import ModelWork
+from granite_swa_kernels import apply_rope
 
 TINY = Model("tiny", 4, 2, 16, layers=2, full_layers=1, mlp=32, vocabulary=64)
 
@@ -28,7 +29,7 @@ def measure(work, implementation, pass_):
     return work.measure(IMPLEMENTATIONS.get(implementation, implementation), pass_, 1)
 
 
-@pytest.mark.parametrize("name", ["auto", "transformers"])
+@pytest.mark.parametrize("name", ["auto", "flash-api", "transformers"])
 @pytest.mark.parametrize("layout", ["dense", "padded", "packed"])
 def test_adapters_pass(name, layout):
     work = AttentionWork(case(layout, kind="stack"))
@@ -89,12 +90,45 @@ def test_probes_share_no_keys_and_reach_the_end(length, window):
 @pytest.mark.parametrize("pass_", ["train", "prefill", "decode"])
 def test_model_rows(pass_):
     work = ModelWork(case(kind="model", length=48))
-    for name in ("auto", "eager", "transformers"):
+    for name in ("auto", "by-name", "static-cache", "eager", "transformers"):
         row = measure(work, name, pass_)
         assert row["status"] == "ok", name
     work.warm(IMPLEMENTATIONS["eager"], pass_)
     wrong = altered(lambda attend, q, k, v, sinks: attend(q, k, v, sinks - 1))
     assert measure(work, Implementation("altered", "peer", wrong.build, decodes=True), pass_)["status"] == "wrong"
+
+
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_model_rows_on_other_batches_notice_a_leak(layout):
+    work = ModelWork(case(layout, kind="model", length=48))
+    assert [measure(work, name, "train")["status"] for name in ("auto", "by-name", "transformers")] == ["ok"] * 3
+    work.inputs = {}
+    assert measure(work, "auto", "train")["status"] == "wrong"
+
+
+def test_eager_is_not_run_where_its_scores_would_not_fit():
+    with pytest.raises(Unsupported, match="GB of host memory"):
+        measure(ModelWork(case(kind="model", length=2**20)), "transformers", "train")
+
+
+def test_peak_memory_on_a_cpu():
+    def run():
+        first = torch.ones(10**6)
+        del first
+        return torch.ones(10**6) + torch.ones(10**6)
+
+    assert memory.peak(run, "cpu") == {"peak_mb": 12.0}
+
+
+@pytest.mark.parametrize("pass_", ["inference", "both"])
+def test_rope_rows(pass_, monkeypatch):
+    work = rope.RopeWork(case(kind="rope"))
+    assert [measure(work, name, pass_)["status"] for name in ("auto", "by-name", "transformers")] == ["ok"] * 3
+    layers = [work._layer(IMPLEMENTATIONS[name], 32)(*work.inputs) for name in ("auto", "transformers")]
+    torch.testing.assert_close(*layers)
+    assert not torch.allclose(layers[0], libraries.ours(work.case, "auto")(*work.inputs), atol=1e-2)
+    monkeypatch.setattr(rope, "apply_rope", lambda q, k, cos, sin: apply_rope(q, k, cos, -sin))
+    assert [measure(work, name, pass_)["status"] for name in ("auto", "by-name")] == ["wrong", "ok"]
 
 
 def test_fold_kernels_match_torch(kernels, device, half):

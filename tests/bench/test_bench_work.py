@@ -27,6 +27,7 @@ def test_headline_work_a_token():
     assert [window.work(p)[1] / window.tokens for p in ("forward", "backward", "both")] == [12368, 19536, 31904]
     assert window.work("forward")[0] / window.tokens == pytest.approx(1.31e6, rel=0.01)
     assert full.work("backward")[0] / full.tokens == pytest.approx(105e6, rel=0.01)
+    assert Case("rope", MODELS["2b"], "dense", 4, 8192, 128, "cuda").work("both")[1] / 32768 == 31904 + 4 * 24 * 256
     stack = Case("stack", MODELS["2b"], "dense", 4, 8192, 128, "cuda")
     assert stack.work("both")[0] == 18 * window.work("both")[0] + 6 * full.work("both")[0]
 

@@ -2,21 +2,16 @@
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from granite_swa_kernels import GraniteSWAConfig, GraniteSWAForCausalLM
+from bench import trained as weights
+from bench.finetune import finetune
+from granite_swa_kernels import GraniteSWAForCausalLM
 from granite_swa_kernels.__main__ import main
 
 from .test_commands import printed
 from .tiny import DEVICE, generate
 
-SOURCE = "ibm-granite/granite-4.0-350m"
-SHARED_SETTINGS = (
-    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "rms_norm_eps"),
-    *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling", "rope_parameters"),
-    *("max_position_embeddings", "tie_word_embeddings", "pad_token_id", "bos_token_id", "eos_token_id"),
-)
 PROMPT = "The capital of France is"
 STORY = (
     "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote the weather in his book. "
@@ -24,37 +19,20 @@ STORY = (
 )
 
 
-def as_granite_swa(source):
-    """Sinks of -1e4 take no weight, so on prompts within the window this is the source model."""
-    settings = {name: getattr(source.config, name) for name in SHARED_SETTINGS}
-    config = GraniteSWAConfig(intermediate_size=source.config.shared_intermediate_size, **settings)
-    weights = {}
-    for name, weight in source.state_dict().items():
-        layer, _, part = name.partition(".shared_mlp.")
-        if part == "input_linear.weight":
-            gate, up = (half.clone() for half in weight.chunk(2))
-            weights.update({f"{layer}.mlp.gate_proj.weight": gate, f"{layer}.mlp.up_proj.weight": up})
-        else:
-            weights[f"{layer}.mlp.down_proj.weight" if part else name] = weight
-    for index in range(config.num_hidden_layers):
-        weights[f"model.layers.{index}.self_attn.sinks"] = torch.full((config.num_attention_heads,), -1e4)
-    return GraniteSWAForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=source.dtype)
-
-
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """A GraniteSWA checkpoint folder, its tokenizer, and the source model's logits for the prompt."""
     try:
-        download = snapshot_download(SOURCE, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+        download = weights.download()
     except Exception as error:  # the hub's errors and its HTTP client's share no other base class
-        pytest.skip(f"{SOURCE} cannot be downloaded: {error}")
+        pytest.skip(f"{weights.SOURCE} cannot be downloaded: {error}")
     source = AutoModelForCausalLM.from_pretrained(download, dtype=torch.float32, attn_implementation="eager")
     tokenizer = AutoTokenizer.from_pretrained(download)
     with torch.no_grad():
         logits = source.to(DEVICE)(**tokenizer(PROMPT, return_tensors="pt").to(DEVICE), use_cache=False).logits
     folder = tmp_path_factory.mktemp("trained")
-    as_granite_swa(source.to("cpu", torch.bfloat16)).save_pretrained(folder)  # the dtype it was stored in
-    tokenizer.save_pretrained(folder)
+    del source
+    weights.save_as_granite_swa(download, folder)
     yield folder, tokenizer, logits
     (folder / "model.safetensors").unlink()  # pytest keeps old temporary folders, and this is 700 MB
 
@@ -102,6 +80,17 @@ def test_with_sinks_and_past_the_window_it_is_stock_eager(trained):
         long, short = (model.double()(row[None, pad:-1]).logits[0] for row, pad in zip(sequences, pads, strict=True))
     exact = torch.cat([long[:-2], long[-3:], short[-3:]])
     assert (logits - exact).norm() <= 2 * (stock_logits - exact).norm() < 1e-4 * exact.norm()
+
+
+def test_a_fine_tune_through_trainer_follows_eagers_loss_curve(trained):
+    pytest.importorskip("accelerate")
+    (losses, sinks, _), (stock_losses, stock_sinks, _) = (
+        finetune(trained[0], fused, steps=4, batch=1, tokens=176, layers=4) for fused in (True, False)
+    )
+    assert len(losses) == 4
+    torch.testing.assert_close(losses, stock_losses, rtol=1e-4, atol=0)
+    assert sinks.abs().median() > 0.02
+    assert (sinks - stock_sinks).norm() < 1e-3 * stock_sinks.norm()
 
 
 def test_demo_on_the_folder(trained, capsys):
