@@ -36,7 +36,8 @@ class RopeWork(AttentionWork):
 
     def __init__(self, case: Case) -> None:
         super().__init__(case)
-        dim = case.model.dim
+        sinks, dim = self.inputs[3].detach(), case.model.dim
+        sinks.copy_(sinks.to(case.dtype))  # as a model holds them
         angles = torch.arange(case.shape[1])[None, :, None] * THETA ** (-torch.arange(0, dim, 2) / dim)
         self.tables = [x.repeat(1, 1, 2).to(case.device, case.dtype) for x in (angles.cos(), angles.sin())]
 

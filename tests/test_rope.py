@@ -49,6 +49,7 @@ def verify(q, k, cos, sin, function=apply_rope, **options):
     [
         pytest.param({}, id="granite-2b", marks=pytest.mark.sanitizer),
         pytest.param({"table_rows": 1}, id="one-table"),
+        pytest.param({"tokens": 107, "table_rows": 1}, id="several-blocks"),
         pytest.param({"tokens": 1, "batch": 3}, id="decode"),
         pytest.param({"tokens": 0}, id="empty"),
         pytest.param({"table_dtype": torch.float32}, id="autocast"),

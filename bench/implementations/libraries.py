@@ -32,10 +32,10 @@ def our_flash_api(case: Case) -> Attend:
     if case.layout == "dense":
         return lambda q, k, v, sinks: flash_attn_func(q, k, v, learnable_sink=sinks, **options)
     cu, longest = case.cu_seqlens(), case.longest
-    packing = cu, cu, longest, longest
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Any:
-        return flash_attn_varlen_func(*_flat(q, k, v), *packing, learnable_sink=sinks, **options).view(q.shape)
+        out = flash_attn_varlen_func(*_flat(q, k, v), cu, cu, longest, longest, learnable_sink=sinks, **options)
+        return out.view(q.shape)
 
     return attend
 
