@@ -85,10 +85,10 @@ SUITES = {
         Suite("flash-api", lengths=(1024,), implementations=("auto", "flash-api"), **_FLASH_API),
         _model("switches", "train", layouts=_LAYOUTS, batches=(2,), **_SWITCHED),
         _model("switches", "decode", **_ON_CPU | {"implementations": ("by-name", "static-cache")}),
-        _model("memory", "prefill", **_SHORT_AND_LONG),
-        _model("memory", "train", **_SHORT_AND_LONG),
         Suite("lengths", lengths=(256, 1023, 4096), passes=("inference",), smoke_length=333),
         Suite("counts", "count", lengths=(1024,), batches=(1,), implementations=_GPU_BACKENDS),
+        _model("memory", "prefill", **_SHORT_AND_LONG),
+        _model("memory", "train", **_SHORT_AND_LONG),
     ),
 }
 SUITE_NAMES = list(dict.fromkeys(suite.name for device in SUITES.values() for suite in device))
