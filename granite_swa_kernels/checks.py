@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,6 +102,24 @@ def check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | 
         _check_sinks(sinks, first.shape[-2], first.device)
 
 
+def check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
+    """Checks the arguments of `apply_rope`."""
+    device, q_shape, k_shape = q.device, q.shape, k.shape
+    check_tensor("q", q, FLOATS, device)
+    check_tensor("k", k, (q.dtype,), device)
+    if len(q_shape) != 4 or len(k_shape) != 4 or q_shape[:2] != k_shape[:2] or q_shape[3] != k_shape[3]:
+        raise ValueError(
+            "q and k must be [batch, tokens, heads, head dim] and may differ only in heads, "
+            f"got shapes {list(q_shape)} and {list(k_shape)}"
+        )
+    batch, tokens, _, dim = q_shape
+    if dim % 2 or not 0 < dim <= MAX_HEAD_DIM:
+        raise ValueError(f"q's head dim must be a multiple of 2 up to {MAX_HEAD_DIM}, got {dim}")
+    shapes = (1, tokens, dim // 2), (batch, tokens, dim // 2)
+    check_tensor("cos", cos, FLOATS, device, shapes)
+    check_tensor("sin", sin, FLOATS, device, shapes)
+
+
 def check_tensor(
     name: str,
     tensor: Tensor,
@@ -115,6 +135,26 @@ def check_tensor(
     if shapes and tensor.shape not in shapes:
         wanted = " or ".join(str(list(shape)) for shape in shapes)
         raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
+
+
+def require_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def integer(name: str, value: Any) -> Any:
+    """An int, symbolic if it came that way. NumPy's integers are converted."""
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def number(name: str, value: Any) -> float:
+    """A tensor is refused: reading it would wait for its device, and it would get no gradient."""
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return float(value)
 
 
 def _check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
