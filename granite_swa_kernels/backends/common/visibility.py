@@ -98,7 +98,7 @@ def unmasked(batching: Batching, sizes: Sizes, sequence: Sequence, keys: tl.tens
     """`wanted`, less the key mask's holes. Reads the mask only if there are any, and only where `wanted`."""
     if batching.key_mask is not None:
         row = batching.key_mask + sequence.batch.to(tl.int64) * sizes.k_len
-        wanted &= tl.load(row + keys, wanted & sequence.holes, 1) != 0
+        wanted &= tl.load(row + keys, tl.where(sequence.holes, wanted, False), 1) != 0
     return wanted
 
 
