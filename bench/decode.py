@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from granite_swa_kernels import attention_with_kvcache, dispatch, oracle
+from granite_swa_kernels import attention_with_kvcache, oracle
+from granite_swa_kernels.backends import registry
 
 from . import timing
 from .attention import counts
@@ -73,7 +74,7 @@ class DecodeWork:
     def _call(self, implementation: Implementation, pass_: str) -> Callable[[], Tensor]:
         case, new = self.case, NEW_TOKENS[pass_]
         q = self.q[:, :new].contiguous()
-        if implementation.name not in ("auto", *dispatch.CACHE_BACKENDS):
+        if implementation.name not in ("auto", *registry.CACHE_BACKENDS):
             if case.layout != "dense":
                 raise Unsupported("the peers are measured on dense caches")
             k, v = (x[:, -case.visible(pass_) :].clone() for x in (self.k, self.v))

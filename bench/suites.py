@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from granite_swa_kernels import dispatch
+from granite_swa_kernels.backends import registry
 
 from .cases import MODELS, PASSES, Case
 from .implementations import IMPLEMENTATIONS, Implementation
@@ -57,7 +57,7 @@ _COMPILED = ("auto", "cudnn", "torch-flash", "flex", "fla")
 # transformers' dense attention takes about a second a row on long inputs, mostly to run out of memory.
 _FUSED = ("auto", *(name for name, x in IMPLEMENTATIONS.items() if x.role == "peer" and x.compiles))
 _APART: dict[str, Any] = {"passes": ("forward", "backward")}
-_GPU_BACKENDS = [backend for backend in dispatch.BACKENDS if backend != "eager"]
+_GPU_BACKENDS = [backend for backend in registry.BACKENDS if backend != "eager"]
 _DECODING = ("auto", "torch-flash", "transformers")
 _ON_CPU: dict[str, Any] = {"models": ("2b-slice",), "lengths": (512,), "implementations": ("auto", "transformers")}
 _FLASH_API: dict[str, Any] = {"layouts": ("dense", "packed"), "passes": ("both",)}

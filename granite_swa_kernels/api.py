@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from . import kvcache, ops, rope
 from .backends.problem import UNBOUNDED
-from .checks import integer, number, require_tensors
+from .ops import attention as ops
+from .ops import kvcache, rope
+from .ops.checks import integer, number, require_tensors
 
 
 class _Options(TypedDict, total=False):

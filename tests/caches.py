@@ -4,9 +4,9 @@ import dataclasses
 import math
 
 import torch
-from support import poisoned_allocations, skip_if_refused
 
 from granite_swa_kernels import attention_with_kvcache, oracle
+from tests.support import poisoned_allocations, skip_if_refused
 
 FP8 = torch.float8_e4m3fn
 

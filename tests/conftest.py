@@ -1,22 +1,16 @@
-"""Picks what runs the kernels: a GPU, else the `ptxsim` simulator, else Triton's interpreter.
+"""Picks what runs the kernels: a GPU, or else the `ptxsim` simulator.
 
 `GRANITE_SWA_TEST_RUNNER=gpu|ptxsim|interpreter` overrides the choice.
 """
 
-import importlib.util
+import importlib
 import os
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-SIMULATOR = Path(__file__).parents[2] / "shared" / "ptxsim"
-if SIMULATOR.is_dir():
-    sys.path.append(str(SIMULATOR))
-RUNNER = os.environ.get("GRANITE_SWA_TEST_RUNNER") or (
-    "gpu" if torch.cuda.is_available() else "ptxsim" if importlib.util.find_spec("ptxsim") else "interpreter"
-)
+RUNNER = os.environ.get("GRANITE_SWA_TEST_RUNNER") or ("gpu" if torch.cuda.is_available() else "ptxsim")
 if RUNNER not in ("gpu", "ptxsim", "interpreter"):
     raise pytest.UsageError(f"GRANITE_SWA_TEST_RUNNER must be gpu, ptxsim or interpreter, got {RUNNER!r}")
 if RUNNER == "interpreter":
@@ -24,10 +18,9 @@ if RUNNER == "interpreter":
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 os.environ.setdefault("GRANITE_SWA_TUNED", str(Path(__file__).parent))  # No tuned table is here: test those shipped.
-pytest.register_assert_rewrite("support", "caches")
+pytest.register_assert_rewrite("tests.support", "tests.caches")
 
-from granite_swa_kernels import dispatch  # noqa: E402
-from granite_swa_kernels.backends import tables  # noqa: E402
+from granite_swa_kernels.backends import registry, tables  # noqa: E402
 
 # The interpreter's time goes by the number of tiles, whatever their size.
 INTERPRETER_TILES = {
@@ -88,13 +81,13 @@ def kernels():
     yield None
 
 
-@pytest.fixture(params=dispatch.BACKENDS)
+@pytest.fixture(params=registry.BACKENDS)
 def backend(request, monkeypatch):
     """The name of each backend that the runner can run."""
     return _runnable(request, monkeypatch)
 
 
-@pytest.fixture(params=dispatch.CACHE_BACKENDS)
+@pytest.fixture(params=registry.CACHE_BACKENDS)
 def cache_backend(request, monkeypatch):
     """`backend`, for `attention_with_kvcache`."""
     return _runnable(request, monkeypatch)
@@ -104,8 +97,8 @@ def _runnable(request, monkeypatch):
     if request.param != "eager":
         request.getfixturevalue("kernels")
         if request.param == "cuda" and RUNNER == "ptxsim":
-            importlib.import_module("simulated_extension").install()
-        if reason := dispatch.unavailable(request.param):
+            importlib.import_module("tests.simulated_extension").install()
+        if reason := registry.unavailable(request.param):
             pytest.skip(f"{request.param}: {reason}")
         if RUNNER == "interpreter":
             monkeypatch.setattr(tables, "entry", lambda problem: INTERPRETER_TILES)

@@ -9,16 +9,10 @@ from unittest import mock
 import pytest
 import torch
 
-from granite_swa_kernels import (
-    apply_rope,
-    attention,
-    attention_varlen,
-    attention_with_kvcache,
-    merge_attention,
-    tune,
-)
-from granite_swa_kernels.__main__ import main
+from granite_swa_kernels import apply_rope, attention, attention_varlen, attention_with_kvcache, merge_attention
 from granite_swa_kernels.backends import device, tables
+from granite_swa_kernels.cli.main import main
+from granite_swa_kernels.cli.tune import command as tune
 from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 OPS = torch.ops.granite_swa

@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from support import packed_call, random_call
 
 from granite_swa_kernels import oracle
+from tests.support import packed_call, random_call
 
 RESULTS = ("out", "lse", "dq", "dk", "dv", "dsinks")
 

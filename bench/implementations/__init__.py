@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from granite_swa_kernels import dispatch
+from granite_swa_kernels.backends import registry
 
 from ..cases import Case
 from . import cudnn_graphs, flex, libraries
@@ -35,7 +35,7 @@ IMPLEMENTATIONS = {
     implementation.name: implementation
     for implementation in (
         _ours("auto", ("cpu", "cuda")),
-        *(_ours(backend, () if backend == "eager" else ("cuda",)) for backend in dispatch.BACKENDS),
+        *(_ours(backend, () if backend == "eager" else ("cuda",)) for backend in registry.BACKENDS),
         _ours("cuda", ()),  # for the decode rows
         Implementation("flash-api", "ours", libraries.our_flash_api, (), decodes=True),
         # These differ from `auto` in how a whole model is set up.

@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import dispatch, ops
 from ..api import _reach
-from ..checks import check_tensor, checked_problem, number, require_tensors
+from ..backends import registry
+from ..ops import attention as ops
+from ..ops.checks import check_tensor, checked_problem, number, require_tensors
 from .agreement import Claims, agreement, checked_group, checksum
 from .call import Call
 from .exchange import connect
@@ -101,7 +102,7 @@ def _checked(
     problem = checked_problem(
         qkv[0], qkv[1], qkv[2], sinks, None, None, None, None, seed, None, left, 0, scale, dropout_p, softcap
     )
-    dispatch.choose(problem, backend, "forward")
+    registry.choose(problem, backend, "forward")
     if q.shape[1] != k.shape[1]:
         raise ValueError(f"q and k must hold the same tokens, got {q.shape[1]} and {k.shape[1]} of them")
     if key_mask is not None:

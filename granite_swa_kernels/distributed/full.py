@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .. import ops
+from ..ops import attention as ops
 from .call import Call
 from .exchange import Pair, Route, Routes, add_returned, at, fetch, give_back
 from .sharding import Sharding, cu_seqlens_on

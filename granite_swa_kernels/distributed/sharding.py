@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..checks import integer
+from ..ops.checks import integer
 from .balance import balanced_chunks
 
 

@@ -4,13 +4,15 @@ import math
 import random
 
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
-from support import random_call
 
-from granite_swa_kernels import attention, ops
+from granite_swa_kernels import attention
 from granite_swa_kernels.distributed import Sharding, context_parallel_attention
+from granite_swa_kernels.ops import attention as ops
+from tests.support import random_call
+
+from . import ranks
 
 
 def run_shard(call, sharding, group=None, **options):

@@ -6,11 +6,9 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
 import transformers
-from hf.tiny import PADDING, assert_same, gradients, rows, stock_model, tokens, twins
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -18,6 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
 from granite_swa_kernels import GraniteSWAForCausalLM, hf
+from tests.hf.tiny import PADDING, assert_same, gradients, rows, stock_model, tokens, twins
+
+from . import ranks
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 

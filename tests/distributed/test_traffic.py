@@ -5,14 +5,15 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import ranks
 import torch.distributed as dist
-from test_context_attention import run_shard, small_call
 
 from bench import distributed as bench
 from bench.cases import MODELS, Model
-from granite_swa_kernels.backends import eager
+from granite_swa_kernels.backends.eager import launch as eager
 from granite_swa_kernels.distributed import Sharding, exchange
+
+from . import ranks
+from .test_context_attention import run_shard, small_call
 
 ROOT = Path(__file__).parents[2]
 MODEL = Model("small", 4, 2, 64, layers=1, full_layers=1)

@@ -11,8 +11,10 @@ from transformers import DynamicCache, StaticCache
 from transformers.masking_utils import create_masks_for_generate
 
 from bench import step
-from granite_swa_kernels import hf, kvcache, ops
+from granite_swa_kernels import hf
 from granite_swa_kernels.hf import cache as layers
+from granite_swa_kernels.ops import attention as ops
+from granite_swa_kernels.ops import kvcache
 
 from .test_generation import CACHES
 from .test_other_models import EXPERTS

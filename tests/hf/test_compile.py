@@ -11,7 +11,9 @@ from torch._inductor.virtualized import V
 from transformers import CompileConfig
 from transformers.masking_utils import create_causal_mask
 
-from granite_swa_kernels import hf, kvcache, ops
+from granite_swa_kernels import hf
+from granite_swa_kernels.ops import attention as ops
+from granite_swa_kernels.ops import kvcache
 
 from .test_packing import CU_SEQ_LENS, DOCUMENTS, POSITIONS, assert_documents_are_apart
 from .tiny import (

@@ -6,7 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers.masking_utils import create_masks_for_generate
 
-from granite_swa_kernels import hf, ops
+from granite_swa_kernels import hf
+from granite_swa_kernels.ops import attention as ops
 
 from .test_generation import CACHES
 from .test_other_models import EXPERTS

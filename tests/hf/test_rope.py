@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 
-from granite_swa_kernels import hf, rope
+from granite_swa_kernels import hf
+from granite_swa_kernels.ops import rope
 
 from .test_other_models import EXPERTS
 from .tiny import assert_same, by_name, stock_model, tokens, twins

@@ -7,9 +7,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from bench import trained as weights
 from bench.finetune import finetune
 from granite_swa_kernels import GraniteSWAForCausalLM
-from granite_swa_kernels.__main__ import main
+from granite_swa_kernels.cli.main import main
+from tests.cli.test_commands import printed
 
-from .test_commands import printed
 from .tiny import DEVICE, generate
 
 PROMPT = "The capital of France is"

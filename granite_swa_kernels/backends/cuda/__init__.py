@@ -1,0 +1,1 @@
+"""The CUDA backend: the decode kernel in `csrc/`, for sm_80 and newer."""

@@ -1,0 +1,1 @@
+"""The `granite-swa` commands."""

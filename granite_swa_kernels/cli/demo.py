@@ -1,0 +1,205 @@
+"""The `demo` command: one model, run with the fused attention and with transformers' eager attention."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..backends import registry
+from ..backends.problem import UNBOUNDED
+from ..hf import NAME, GraniteSWAConfig, GraniteSWAForCausalLM, enable
+from ..ops import attention as ops
+from ..ops import kvcache
+from ..ops.cache_checks import checked_cache_problem
+from ..ops.checks import checked_problem
+from .info import default_device, describe_device
+
+DEFAULT_PROMPT = "Sliding-window attention is faster than full attention because"
+Result = TypeVar("Result")
+
+
+class Run(NamedTuple):
+    loss: float
+    logits: Tensor
+    gradients: dict[str, Tensor]
+    train_seconds: float
+    new_tokens: list[int]
+    generate_seconds: float
+
+
+class BackendLog(TorchDispatchMode):
+    """Notes the backend of every attention op that runs under it, by kind of layer and by pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.used: dict[str, dict[str, str]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func is ops.attention:
+            self._note("forward", *args)
+        elif func is ops.attention_backward:
+            self._note("backward", *args[4:])
+        elif func in (kvcache.attention_with_kvcache, kvcache.read_kvcache):
+            self._note("kvcache", *args)
+        return func(*args, **(kwargs or {}))
+
+    def _note(self, which: registry.Pass, *arguments: Any) -> None:
+        problem = checked_cache_problem(*arguments[:-1]) if which == "kvcache" else checked_problem(*arguments[:-1])
+        layers = "full layers" if problem.left == UNBOUNDED else "window layers"
+        step = "decode" if which == "kvcache" else which
+        self.used.setdefault(layers, {})[step] = registry.choose(problem, arguments[-1], which)
+
+
+def run(checkpoint: str | None, prompt: str | None, tokens: int | None, new_tokens: int) -> int:
+    from transformers import AutoModelForCausalLM, AutoTokenizer  # after `hf`, which names the release that it needs
+
+    device = default_device()
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    torch.manual_seed(0)
+    tokenizer: Any = None
+    if checkpoint is None:
+        model = _random_model()
+        tokens = tokens or (4096 if device.type == "cuda" else 1024)
+    else:
+        try:
+            model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype, attn_implementation="eager")
+            tokenizer = AutoTokenizer.from_pretrained(checkpoint) if tokens is None else None
+        except (OSError, ValueError) as error:
+            sys.exit(f"granite-swa demo: cannot load --model {checkpoint}: {error}")
+    # In evaluation mode there is no dropout, so the two runs compute the same function.
+    model = enable(model).to(device, dtype).eval()
+    if tokens is None:
+        ids = tokenizer(DEFAULT_PROMPT if prompt is None else prompt, return_tensors="pt").input_ids
+        if ids.shape[1] < 2:
+            sys.exit(f"granite-swa demo: --prompt must have at least 2 tokens to train on, got {ids.shape[1]}")
+    else:
+        ids = torch.randint(model.config.vocab_size, (1, tokens))
+    ids = ids.to(device)
+
+    _row("model", f"{checkpoint or 'random weights'}: {_describe(model)}")
+    _row("device", f"{describe_device(device)}, {str(dtype).removeprefix('torch.')}")
+    _row("work", f"a training step (forward, loss, backward) on {ids.shape[1]} tokens, then {new_tokens} new tokens")
+
+    # On a CPU nothing compiles and `auto` has one choice, so a short warm-up is enough.
+    warm_up = (ids, new_tokens) if device.type == "cuda" else (ids[:, :8], 2)
+    with BackendLog() as log:
+        _train(model, warm_up[0])
+        _generate(model, *warm_up)
+    for layers, steps in log.used.items():
+        _row("backend", f"{layers}: " + ", ".join(f"{step} {backend}" for step, backend in steps.items()))
+
+    fused = _measure(model, ids, new_tokens)
+    model.set_attn_implementation("eager")
+    _train(model, warm_up[0])
+    _generate(model, *warm_up)
+    stock = _measure(model, ids, new_tokens)
+    _report(fused, stock)
+    if tokenizer is not None:
+        print()
+        _row(NAME, repr(tokenizer.decode(fused.new_tokens)))
+        _row("stock eager", repr(tokenizer.decode(stock.new_tokens)))
+    return 0
+
+
+def _random_model() -> Any:
+    """A full and a window layer with granite-swash-2b's attention, around a small MLP and vocabulary."""
+    config = GraniteSWAConfig(
+        num_hidden_layers=2,
+        intermediate_size=256,
+        vocab_size=1024,
+        attention_multiplier=1 / 128,
+        tie_word_embeddings=False,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
+    model = GraniteSWAForCausalLM(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("sinks"):
+            torch.nn.init.normal_(parameter, mean=3.0)
+    return model
+
+
+def _describe(model: Any) -> str:
+    config = model.config
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return (
+        f"{config.num_hidden_layers} layers, {heads}/{getattr(config, 'num_key_value_heads', heads)} heads, "
+        f"head dim {head_dim}, window {getattr(config, 'sliding_window', None)}, "
+        f"{model.num_parameters() / 1e6:.0f}M parameters"
+    )
+
+
+def _train(model: Any, ids: Tensor) -> Any:
+    model.zero_grad()
+    output = model(input_ids=ids, labels=ids, use_cache=False)
+    output.loss.backward()
+    return output
+
+
+def _generate(model: Any, ids: Tensor, count: int) -> list[int]:
+    # With no end-of-text token, both runs take the same number of steps.
+    sequences = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, eos_token_id=None
+    )
+    return list(sequences[0, ids.shape[1] :].tolist())
+
+
+def _measure(model: Any, ids: Tensor, new_tokens: int) -> Run:
+    output, train_seconds = _timed(lambda: _train(model, ids), ids.device)
+    # A second copy of every gradient might not fit beside a large model.
+    gradients = {
+        name: parameter.grad
+        for name, parameter in model.named_parameters()
+        if parameter.grad is not None and ("attn" in name or parameter.ndim == 1)
+    }
+    model.zero_grad()
+    generated, generate_seconds = _timed(lambda: _generate(model, ids, new_tokens), ids.device)
+    return Run(output.loss.item(), output.logits.detach(), gradients, train_seconds, generated, generate_seconds)
+
+
+def _timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
+    """The result and the median seconds: of five runs on a GPU, of one on a CPU."""
+    synchronize = torch.get_device_module(device).synchronize
+    seconds = []
+    for _ in range(5 if device.type == "cuda" else 1):
+        synchronize()
+        start = time.perf_counter()
+        result = work()
+        synchronize()
+        seconds.append(time.perf_counter() - start)
+    return result, statistics.median(seconds)
+
+
+def _report(fused: Run, stock: Run) -> None:
+    _row("\n" + " " * 20, f"{NAME:>12}{'stock eager':>14}{'speed-up':>11}")
+    for label, ours, theirs in (
+        ("training step", fused.train_seconds, stock.train_seconds),
+        ("generation", fused.generate_seconds, stock.generate_seconds),
+    ):
+        _row(label, f"{ours * 1e3:9.1f} ms{theirs * 1e3:11.1f} ms{theirs / ours:10.2f}x")
+    _row("loss", f"{fused.loss:12.6f}{stock.loss:14.6f}")
+
+    print("\ndifference from stock eager (norm of the difference over the norm of eager's values)")
+    _row("logits", _difference([(fused.logits, stock.logits)]))
+    pairs = {name: (fused.gradients[name], theirs) for name, theirs in stock.gradients.items()}
+    _row("gradients", f"{_difference(list(pairs.values()))} (attention and norm weights)")
+    if sinks := [pair for name, pair in pairs.items() if name.endswith("sinks")]:
+        _row("sink gradients", _difference(sinks))
+    equal = sum(ours == theirs for ours, theirs in zip(fused.new_tokens, stock.new_tokens, strict=True))
+    _row("generated tokens", f"{equal} of {len(stock.new_tokens)} equal")
+
+
+def _difference(pairs: list[tuple[Tensor, Tensor]]) -> str:
+    error = torch.stack([(ours.float() - theirs.float()).norm() for ours, theirs in pairs]).norm()
+    size = torch.stack([theirs.float().norm() for _, theirs in pairs]).norm()
+    return f"{(error / size).item():.1e}" if error else "0"
+
+
+def _row(label: str, text: str) -> None:
+    print(f"{label:<20}{text}", flush=True)

@@ -1,0 +1,59 @@
+"""The command line: `python -m granite_swa_kernels demo | info | tune`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..backends.problem import MAX_TOKENS
+from . import info
+from .tune import command as tune
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="granite-swa", description="Fused attention with sinks for GraniteSWA.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    demo = commands.add_parser("demo", help="compare a training step and generation with transformers' eager attention")
+    demo.add_argument("--model", metavar="NAME_OR_FOLDER", help="a checkpoint (default: a small random model)")
+    source = demo.add_mutually_exclusive_group()
+    source.add_argument("--prompt", metavar="TEXT", help="the text to train on and continue; needs --model")
+    source.add_argument(
+        "--tokens",
+        type=_two_or_more,
+        metavar="N",
+        help="the length of a random prompt (default without --model: 1024 on a CPU, 4096 on a GPU)",
+    )
+    demo.add_argument("--new-tokens", type=_two_or_more, default=16, metavar="N", help="tokens to generate (16)")
+    demo.set_defaults(run=_demo)
+
+    commands.add_parser("info", help="print the versions, the device and the usable backends").set_defaults(
+        run=lambda args: info.run()
+    )
+
+    tuner = commands.add_parser("tune", help="time the kernels on this GPU and save the best settings")
+    tune.add_arguments(tuner)
+    tuner.set_defaults(run=tune.run)
+
+    args = parser.parse_args(argv)
+    if args.command == "demo" and args.prompt is not None and args.model is None:
+        demo.error("--prompt needs --model: the random model has no tokenizer")
+    status: int = args.run(args)
+    return status
+
+
+def _two_or_more(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 2, got {text!r}")
+    if int(text) > MAX_TOKENS:
+        raise argparse.ArgumentTypeError(f"may be at most {MAX_TOKENS}, got {text!r}")
+    return int(text)
+
+
+def _demo(args: argparse.Namespace) -> int:
+    try:
+        from . import demo
+    except ImportError as error:
+        sys.exit(f"granite-swa demo: {error}")
+    return demo.run(args.model, args.prompt, args.tokens, args.new_tokens)

@@ -1,0 +1,116 @@
+"""Runs one pass of one backend with given options. Only worker processes call these functions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import oracle
+from ...backends import device, registry, tables
+from ...backends.problem import Gradients, empty_results
+from ...backends.tables.files import Entry
+from ...ops.checks import checked_problem
+from .cache_trial import CACHE_LAYOUTS, prepare_cache
+
+Shape = tuple[int, int, int]  # batch, queries, keys
+HEADS = 20, 4
+WINDOW = 128
+# The checked shapes have ragged edges, and several tiles for each block of a persistent kernel.
+CHECKED: dict[str, Shape] = {"window": (6, 1037, 1037), "full": (6, 1037, 1037), "decode": (3, 2, 333)}
+# A timed call must keep the GPU busy for longer than the host takes to make the next.
+TIMED: dict[str, Shape] = {"window": (4, 8192, 8192), "full": (2, 8192, 8192), "decode": (32, 1, 16384)}
+
+
+class Trial(NamedTuple):
+    name: str  # the class
+    backend: str
+    which: registry.Pass
+    entry: Entry  # the class's whole entry
+    varied: str | None = None  # the key of `entry` that is on trial
+
+
+def warm(trial: Trial) -> None:
+    """Puts the trial's kernels in Triton's cache on disk."""
+    _prepare(trial, CHECKED)[0]()
+    for layout in _layouts(trial) if trial.varied is None else ():
+        _prepare(trial, CHECKED, **layout)[0]()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()  # so that a fault or a hang counts against this trial
+
+
+def measure(trial: Trial) -> float:
+    """Microseconds a call. Raises if the result is wrong."""
+    import triton
+
+    call, check = _prepare(trial, CHECKED)
+    call()
+    check()
+    if trial.varied is None:  # `auto` will send these to the backend too, and they take other paths through it
+        for layout in _layouts(trial):
+            call, check = _prepare(trial, CHECKED, **layout)
+            call()
+            check()
+    call = _prepare(trial, TIMED)[0]
+    quartiles = triton.runtime.driver.active.get_benchmarker()(call, quantiles=[0.25, 0.5, 0.75], warmup=5, rep=20)
+    return 1e3 * float(quartiles[1])
+
+
+@functools.lru_cache(maxsize=2)
+def _inputs(name: str, shape: Shape) -> list[Tensor]:
+    """q, k, v, sinks and dout."""
+    _, dim, bits = name.split("/")
+    (batch, queries, keys), (heads, kv_heads), where = shape, HEADS, device.current().memory
+    dtype = torch.bfloat16 if bits == "16bit" else torch.float32
+    torch.manual_seed(0)
+    q, k, v, dout = (
+        torch.randn(batch, *size, int(dim[1:]), dtype=dtype, device=where)
+        for size in ((queries, heads), (keys, kv_heads), (keys, kv_heads), (queries, heads))
+    )
+    return [q, k, v, 2 + 2 * torch.randn(heads, device=where), dout]
+
+
+def _layouts(trial: Trial) -> list[dict[str, Any]]:
+    """A mask with padding and holes, and the same tokens packed, with an empty sequence and rows after the last."""
+    if trial.which == "kvcache":
+        return CACHE_LAYOUTS
+    (batch, queries, keys), where = CHECKED[trial.name.partition("/")[0]], device.current().memory
+    key_mask = torch.arange(keys, device=where).expand(batch, keys) >= keys // 5
+    key_mask[0, 1::3] = False
+    shares = torch.tensor([0, 0.01, 0.01, 0.3, 0.95], device=where)
+    cu_q, cu_k = ((shares * batch * length).int() for length in (queries, keys))
+    return [{"key_mask": key_mask}, {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}]
+
+
+def _prepare(trial: Trial, shapes: dict[str, Shape], **layout: Any) -> tuple[Callable[[], None], Callable[[], None]]:
+    """The call, and the check of its results."""
+    work = trial.name.partition("/")[0]
+    tables.table(device.current().capability)[trial.name] = trial.entry
+    if trial.which == "kvcache":
+        batch, queries, keys = shapes[work]
+        queries = layout.pop("queries", 8 if trial.varied == "triton.chunk" else queries)
+        q, k, v, sinks, _ = _inputs(trial.name, (batch, queries, keys))
+        return prepare_cache(trial.backend, q, k, v, sinks, **layout)
+    q, k, v, sinks, dout = _inputs(trial.name, shapes[work])
+    window, left = (WINDOW, WINDOW - 1) if work == "window" else (None, None)
+    key_mask, cu_q, cu_k = (layout.get(name) for name in ("key_mask", "cu_seqlens_q", "cu_seqlens_k"))
+    if cu_q is not None:
+        q, k, v, dout = (x.flatten(0, 1) for x in (q, k, v, dout))
+    # Without an offset on the device, a few queries would go to the cache's kernel and not to the one on trial.
+    offsets = torch.tensor(k.shape[1] - q.shape[1], device=q.device) if work == "decode" and cu_q is None else None
+    problem = checked_problem(q, k, v, sinks, key_mask, offsets, cu_q, cu_k, None, None, left, 0, None, 0.0, None)
+    backend = registry.load(trial.backend)
+    out, lse = empty_results(q, v)
+    if trial.which == "forward":
+        results = {"out": out, "lse": lse}
+        call = functools.partial(backend.forward, problem, out, lse)
+    else:
+        backend.forward(problem, out, lse)
+        grads = Gradients.empty(q, k, v, sinks)
+        results = grads._asdict()
+        call = functools.partial(backend.backward, problem, out, lse, dout, None, grads)
+    for result in results.values():
+        result.fill_(torch.nan)
+    upstream = dout if trial.which == "backward" else None
+    return call, functools.partial(oracle.check, results, q, k, v, sinks, dout=upstream, window=window, **layout)

@@ -1,0 +1,224 @@
+"""flash-attn 2.8's dense, packed and cached attention functions, with `learnable_sink` added."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..api import apply_rope, banded_attention, banded_kvcache
+from ..ops.checks import FLOATS, INTEGERS, check_heads, check_tensor, integer, number, require_tensors
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    learnable_sink: Tensor | None = None,
+) -> Any:
+    """Attention over q `[B, Sq, Hq, D]` and k, v `[B, Sk, Hkv, D]`. Query `i` sits at key `i + Sk - Sq`.
+
+    Args:
+        window_size: How many keys a query sees to the left and to the right of its own. A negative entry sets no
+            limit, and `causal` makes the right one 0.
+        softcap: Applied if it is positive.
+        alibi_slopes: Must be None.
+        deterministic: Makes the gradients bitwise repeatable.
+        return_attn_probs: Return `(out, lse, an empty tensor)`. It cannot be combined with dropout.
+        learnable_sink: `[Hq]`, the `sinks` of `attention`.
+    """
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return _attend(q, k, v, learnable_sink, None, None, *options)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: None = None,
+    *,
+    learnable_sink: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` over sequences packed as for `attention_varlen`. `block_table` must be None."""
+    if block_table is not None:
+        raise NotImplementedError("granite_swa_kernels.flash_attn does not support block_table")
+    require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return _attend(q, k, v, learnable_sink, cu_seqlens_q, cu_seqlens_k, *options)
+
+
+@torch.no_grad()
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    learnable_sink: Tensor | None = None,
+) -> Any:
+    """Appends k and v to the caches in place, and attends as `flash_attn_func` does. The result has no gradient.
+
+    Args:
+        rotary_cos: `[positions, rotary_dim / 2]`. With `rotary_sin`, rotates q and the new keys, from position
+            `cache_seqlens`. With neither `causal` nor a window, every query is at that position.
+        cache_seqlens: The tokens in the cache before this call. None means that it is full.
+        cache_batch_idx: `[B]`, each sequence's row of the cache.
+        cache_leftpad: `[B]`, the slots to hide at the start of each sequence. `cache_seqlens` counts them.
+        num_splits: 0 chooses it.
+
+    The other arguments are those of `flash_attn_func` and `attention_with_kvcache`.
+    """
+    reach, scale, cap = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), *([] if k is None else [("k", k)])):
+        require_tensors(**{name: x})
+        check_heads(name, x, (x.dtype,) if "cache" in name else FLOATS, q.device, False)
+    if block_table is not None:
+        require_tensors(block_table=block_table)
+        if block_table.ndim != 2:
+            raise ValueError(f"block_table must be [batch, max_pages], got shape {list(block_table.shape)}")
+    for name, index in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
+        if index is not None:
+            require_tensors(**{name: index})
+            check_tensor(name, index, INTEGERS, q.device, (q.shape[:1],))
+            if block_table is not None:
+                raise ValueError(f"{name} cannot be combined with block_table")
+    slots = k_cache.shape[1]
+    if block_table is not None:
+        require_tensors(block_table=block_table)
+        slots *= block_table.shape[1:].numel()
+    if cache_seqlens is None and k is not None:
+        raise ValueError("appending k and v needs cache_seqlens")
+    lengths = slots if cache_seqlens is None else cache_seqlens
+
+    if rotary_cos is not None or rotary_sin is not None:
+        if rotary_cos is None or rotary_sin is None or k is None:
+            raise ValueError("rotary_cos and rotary_sin must be given together, and with k and v")
+        _check_rotary(rotary_cos, rotary_sin, q, slots)
+        start = (
+            lengths
+            if isinstance(lengths, Tensor)
+            else torch.full((), integer("cache_seqlens", lengths), device=q.device)
+        )
+        check_tensor("cache_seqlens", start, INTEGERS, q.device, ((), q.shape[:1]))
+        local = any(side is not None and side < slots for side in reach)  # a wider window counts as none
+        q = _rotated(q, rotary_cos, rotary_sin, start, int(local), rotary_interleaved)
+        k = _rotated(k, rotary_cos, rotary_sin, start, 1, rotary_interleaved)
+    table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]  # one page for each sequence
+    if table is None:
+        k_cache, v_cache = k_cache[: len(q)], v_cache[: len(q)]
+    key_mask = None if cache_leftpad is None else torch.arange(slots, device=q.device) >= cache_leftpad[:, None]
+    tensors = learnable_sink, k, v, table, key_mask, None, None
+    options = False, reach, scale, cap, num_splits or None, "auto"
+    out, lse = banded_kvcache(q, k_cache, v_cache, lengths, *tensors, *options)
+    return (out, _marked(lse)) if return_softmax_lse else out
+
+
+def _check_rotary(cos: Tensor, sin: Tensor, q: Tensor, slots: int) -> None:
+    require_tensors(rotary_cos=cos, rotary_sin=sin)
+    check_tensor("rotary_cos", cos, FLOATS, q.device)
+    if cos.ndim != 2 or len(cos) < slots or not 0 < 2 * cos.shape[1] <= q.shape[3]:
+        raise ValueError(
+            f"rotary_cos must have a row for each of the cache's {slots} slots, and at most {q.shape[3] // 2} columns, "
+            f"got shape {list(cos.shape)}"
+        )
+    check_tensor("rotary_sin", sin, FLOATS, q.device, (cos.shape,))
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    cu_q: Tensor | None,
+    cu_k: Tensor | None,
+    dropout_p: float,
+    scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    softcap: float,
+    alibi_slopes: None,
+    deterministic: bool,
+    return_attn_probs: bool,
+) -> Any:
+    reach, scale, cap = _scoring(scale, causal, window_size, softcap, alibi_slopes)
+    if return_attn_probs and dropout_p:
+        raise NotImplementedError("granite_swa_kernels.flash_attn does not support return_attn_probs with dropout")
+    require_tensors(q=q, k=k, v=v)
+
+    dim = q.shape[-1] if q.ndim else 0
+    if padding := -dim % 8:  # zeros add nothing to a score
+        scale = dim**-0.5 if scale is None else scale
+        q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
+    # Of the backends that `auto` may take, only hopper sums in no fixed order.
+    backend = "triton" if deterministic and q.is_cuda and q.dtype != torch.float64 else "auto"
+    out, lse = banded_attention(q, k, v, sinks, None, None, cu_q, cu_k, reach, scale, dropout_p, cap, backend)
+    if padding:
+        out = out[..., :-padding]
+    return (out, _marked(lse), out.new_empty(0)) if return_attn_probs else out
+
+
+def _marked(lse: Tensor) -> Tensor:
+    """flash-attn marks an empty row with +inf."""
+    return lse.masked_fill(lse.isneginf(), math.inf)
+
+
+def _scoring(
+    scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, alibi_slopes: None
+) -> tuple[tuple[int | None, int | None], float | None, float | None]:
+    """The reach, scale and softcap, as `api` takes them."""
+    if alibi_slopes is not None:
+        raise NotImplementedError("granite_swa_kernels.flash_attn does not support alibi_slopes")
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
+    left, right = (None if side < 0 else side for side in (integer("window_size", side) for side in window_size))
+    scale = None if scale is None else number("softmax_scale", scale)
+    return (left, 0 if causal else right), scale, None if number("softcap", softcap) <= 0 else softcap
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, start: Tensor, step: int, interleaved: bool) -> Tensor:
+    """Token `i` of `x` is at position `start + i * step`. Dims beyond the tables' stay as they are."""
+    dim = 2 * cos.shape[1]
+    positions = (start[..., None] + step * torch.arange(x.shape[1], device=x.device)).clamp(0, len(cos) - 1)
+    positions = positions.expand(x.shape[:2])
+    part = x[..., :dim].unflatten(-1, (-1, 2)).mT.flatten(-2) if interleaved else x[..., :dim]
+    part, _ = apply_rope(part, part[:, :, :0], cos[positions], sin[positions])
+    part = part.unflatten(-1, (2, -1)).mT.flatten(-2) if interleaved else part
+    return part if dim == x.shape[3] else torch.cat([part, x[..., dim:]], -1)

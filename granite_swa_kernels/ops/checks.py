@@ -1,0 +1,236 @@
+"""Turns the ops' arguments into a `Problem`, or raises an error that names the argument and its values."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.problem import MAX_HEAD_DIM, MAX_OFFSET, MAX_TOKENS, UNBOUNDED, Problem
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+_MAX_FACTOR = 1e38  # float32 holds it, also in base 2
+_LAYOUTS = ("[batch, tokens, heads, head dim]", "[tokens, heads, head dim]")  # dense, packed
+
+
+def checked_problem(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    key_mask: Tensor | None,
+    q_offsets: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    seed: Tensor | None,
+    q_offset: int | None,
+    left: int | None,
+    right: int | None,
+    scale: float | None,
+    dropout_p: float,
+    softcap: float | None,
+) -> Problem:
+    """Reads shapes and options only, never a tensor's contents, so it does not wait for the device."""
+    packed = cu_seqlens_q is not None or cu_seqlens_k is not None
+    _check_qkv(q, k, v, packed)
+    device = q.device
+    if sinks is not None:
+        check_sinks(sinks, q.shape[-2], device)
+    if packed:
+        _check_packing(cu_seqlens_q, cu_seqlens_k, device)
+        if key_mask is not None or q_offsets is not None or q_offset is not None:
+            raise ValueError("key_mask and q_offset do not apply to packed sequences")
+    if key_mask is not None:
+        check_tensor("key_mask", key_mask, (torch.bool,), device, (k.shape[:2],))
+    if q_offsets is not None:
+        check_tensor("q_offset", q_offsets, INTEGERS, device, ((), q.shape[:1]))
+    if q_offset is not None and abs(q_offset) > MAX_OFFSET:
+        raise ValueError(f"q_offset must be between {-MAX_OFFSET} and {MAX_OFFSET}, got {q_offset}")
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p}")
+    if dropout_p:
+        if seed is None:
+            raise ValueError(f"dropout_p={dropout_p} needs a seed")
+        check_tensor("seed", seed, (torch.int64,), device, ((),))
+    return Problem(
+        q,
+        k,
+        v,
+        sinks,
+        key_mask,
+        q_offsets,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        seed if dropout_p else None,
+        k.shape[-3] - q.shape[-3] if q_offset is None else q_offset,
+        checked_reach("left", left),
+        checked_reach("right", right),
+        checked_scale(q, scale, softcap),
+        dropout_p,
+        softcap,
+    )
+
+
+def check_results(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None) -> None:
+    """Checks what the backward pass is given beside the problem."""
+    q = problem.q
+    shapes = ((*q.shape[:-1], problem.v.shape[-1]),)
+    check_tensor("out", out, (q.dtype,), q.device, shapes)
+    check_tensor("dout", dout, (q.dtype,), q.device, shapes)
+    _check_lse("lse", lse, out)
+    if dlse is not None:
+        _check_lse("dlse", dlse, out)
+
+
+def check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | None) -> None:
+    """Checks the arguments of `merge_attention`."""
+    if not outs or len(outs) != len(lses):
+        raise ValueError(f"outs and lses must be of equal length, at least 1, got {len(outs)} and {len(lses)}")
+    first = outs[0]
+    check_tensor("outs[0]", first, FLOATS, first.device)
+    if first.ndim not in (3, 4):
+        raise ValueError(f"outs[0] must be [batch, tokens, heads, head dim] or packed, got shape {list(first.shape)}")
+    for index, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+        check_tensor(f"outs[{index}]", out, (first.dtype,), first.device, (first.shape,))
+        _check_lse(f"lses[{index}]", lse, out)
+    if sinks is not None:
+        check_sinks(sinks, first.shape[-2], first.device)
+
+
+def check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
+    """Checks the arguments of `apply_rope`."""
+    device, q_shape, k_shape = q.device, q.shape, k.shape
+    check_tensor("q", q, FLOATS, device)
+    check_tensor("k", k, (q.dtype,), device)
+    if len(q_shape) != 4 or len(k_shape) != 4 or q_shape[:2] != k_shape[:2] or q_shape[3] != k_shape[3]:
+        raise ValueError(
+            "q and k must be [batch, tokens, heads, head dim] and may differ only in heads, "
+            f"got shapes {list(q_shape)} and {list(k_shape)}"
+        )
+    batch, tokens, _, dim = q_shape
+    if dim % 2 or not 0 < dim <= MAX_HEAD_DIM:
+        raise ValueError(f"q's head dim must be a multiple of 2 up to {MAX_HEAD_DIM}, got {dim}")
+    shapes = (1, tokens, dim // 2), (batch, tokens, dim // 2)
+    check_tensor("cos", cos, FLOATS, device, shapes)
+    check_tensor("sin", sin, FLOATS, device, shapes)
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+    shapes: tuple[tuple[int, ...], ...] = (),
+) -> None:
+    """Requires one of `dtypes`, the device, and one of `shapes` if any are given."""
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the other inputs are on {device}")
+    if shapes and tensor.shape not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
+
+
+def require_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        if value.layout != torch.strided or value.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+
+
+def integer(name: str, value: Any) -> Any:
+    """An int, symbolic if it came that way. NumPy's integers are converted."""
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def number(name: str, value: Any) -> float:
+    """A tensor is refused: reading it would wait for its device, and it would get no gradient."""
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return float(value)
+
+
+def check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
+    check_tensor("sinks", sinks, FLOATS, device)
+    if sinks.shape != (heads,):
+        raise ValueError(f"sinks must have shape [{heads}], one for each query head, got {list(sinks.shape)}")
+
+
+def _check_lse(name: str, lse: Tensor, out: Tensor) -> None:
+    *batch, tokens, heads, _ = out.shape
+    check_tensor(name, lse, (torch.promote_types(out.dtype, torch.float32),), out.device, ((*batch, heads, tokens),))
+
+
+def _check_qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
+    check_heads("q", q, FLOATS, q.device, packed)
+    check_keys(q, "k", k, "v", v, (q.dtype,), packed)
+    if q.shape[:-3] != k.shape[:-3]:
+        raise ValueError(f"q and k must have the same batch size, got {q.shape[0]} and {k.shape[0]}")
+
+
+def check_heads(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device, packed: bool) -> None:
+    check_tensor(name, x, dtypes, device)
+    shape = x.shape
+    if len(shape) != 4 - packed:
+        raise ValueError(f"{name} must be {_LAYOUTS[packed]}, got shape {list(shape)}")
+    if shape[-1] % 8 or not 0 < shape[-1] <= MAX_HEAD_DIM:
+        raise ValueError(f"{name}'s head dim must be a multiple of 8 up to {MAX_HEAD_DIM}, got {shape[-1]}")
+    if shape[-3] > MAX_TOKENS:
+        raise ValueError(f"{name} may have at most {MAX_TOKENS} tokens, got {shape[-3]}")
+
+
+def check_keys(
+    q: Tensor, k_name: str, k: Tensor, v_name: str, v: Tensor, dtypes: tuple[torch.dtype, ...], packed: bool
+) -> None:
+    """Checks keys and values against each other and against q, in all but the batch size."""
+    device, q_shape, k_shape = q.device, q.shape, k.shape
+    check_heads(k_name, k, dtypes, device, packed)
+    check_heads(v_name, v, (k.dtype,), device, packed)
+    if k_shape[:-1] != v.shape[:-1]:
+        raise ValueError(
+            f"{k_name} and {v_name} may differ only in head dim, got shapes {list(k_shape)} and {list(v.shape)}"
+        )
+    if q_shape[-1] != k_shape[-1]:
+        raise ValueError(f"q and {k_name} must have the same head dim, got {q_shape[-1]} and {k_shape[-1]}")
+    if q_shape[-2] == 0 or k_shape[-2] == 0 or q_shape[-2] % k_shape[-2]:
+        raise ValueError(
+            f"q's {q_shape[-2]} heads must be a positive multiple of {k_name}'s {k_shape[-2]}; "
+            f"both are {_LAYOUTS[packed]}"
+        )
+    if q_shape[-3] * (q_shape[-2] // k_shape[-2]) > UNBOUNDED:
+        raise ValueError(f"q's tokens times its heads per key head may be at most {UNBOUNDED}, got {list(q_shape)}")
+
+
+def _check_packing(cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, device: torch.device) -> None:
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        raise ValueError("cu_seqlens_q and cu_seqlens_k must be given together")
+    check_tensor("cu_seqlens_q", cu_seqlens_q, INTEGERS, device)
+    if cu_seqlens_q.ndim != 1 or cu_seqlens_q.shape[0] == 0:
+        raise ValueError(f"cu_seqlens_q must have shape [sequences + 1], got {list(cu_seqlens_q.shape)}")
+    check_tensor("cu_seqlens_k", cu_seqlens_k, INTEGERS, device, (cu_seqlens_q.shape,))
+
+
+def checked_reach(name: str, reach: int | None) -> int:
+    if reach is None:
+        return UNBOUNDED
+    if reach < 0:
+        raise ValueError(f"{name} must be at least 0, or None, got {reach}")
+    return min(reach, UNBOUNDED)
+
+
+def checked_scale(q: Tensor, scale: float | None, softcap: float | None) -> float:
+    if scale is not None and not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, got {scale}")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None, got {softcap}")
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    if abs(scale) > _MAX_FACTOR or (softcap is not None and max(softcap, abs(scale) / softcap) > _MAX_FACTOR):
+        raise ValueError(f"scale, softcap and their ratio may be at most {_MAX_FACTOR}, got {scale} and {softcap}")
+    return scale

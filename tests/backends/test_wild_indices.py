@@ -1,0 +1,103 @@
+"""Index tensors are not checked, since that would wait for the device. Whatever they hold, no access is out of bounds.
+
+The simulator raises on an access outside a tensor's storage, on a deadlock and on a race in shared memory.
+"""
+
+import random
+
+import pytest
+import torch
+
+from granite_swa_kernels.backends.problem import MAX_OFFSET, MAX_TOKENS
+from granite_swa_kernels.flash_attn import flash_attn_with_kvcache
+from tests.caches import bits, cache_call
+from tests.support import assert_identical, packed_call, padding_mask, random_call
+
+
+@pytest.fixture(autouse=True)
+def _not_interpreted(request, runner):
+    if runner == "interpreter" and "triton" in request.node.name:
+        pytest.skip("the interpreter would not notice an access out of bounds")
+
+
+def wild(draw, count, size, dtype, device):
+    """Half are valid for an axis of `size`. Of the rest, some would be valid if cut to 32 bits."""
+    limits = torch.iinfo(dtype)
+    far = [-1, size, size + 1, MAX_TOKENS, 2**30, 2**31 - 1, -(2**31), limits.min, limits.min + 1, limits.max]
+    far += [2**31, 2**32 + 1, 1 - 2**32] * (dtype == torch.int64)
+    values = [draw.choice([draw.randrange(size), draw.choice(far)]) for _ in range(count)]
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(("window", "dtype"), [(128, torch.int32), (128, torch.int64), (None, torch.int32)], ids=str)
+def test_cu_seqlens(window, dtype, backend, device, half):
+    """The results are undefined, but the inputs stay as they were."""
+    draw, call = random.Random(0), packed_call(device, half, [170], [260], heads=(5, 1), window=window)
+    tensors = dict(enumerate([*call.inputs, call.dout, call.dlse]))
+    before = {name: x.clone() for name, x in tensors.items()}
+    for count in (1, 2, 2, 3, 3, 4, 5, 8):
+        cu = {f"cu_seqlens_{x}": wild(draw, count, len(getattr(call, x)), dtype, device) for x in "qk"}
+        call.replace(options=call.options | cu).run(backend)
+    for count in range(3, 9):  # all inside the tensors, in no order
+        cu = {f"cu_seqlens_{x}": torch.randint(171, (count,), dtype=dtype).to(device) for x in "qk"}
+        call.replace(options=call.options | cu).run(backend)
+    cu = {name: x.to(dtype).flip(0) for name, x in call.options.items() if name.startswith("cu_")}
+    call.replace(options=call.options | cu).run(backend)
+    assert_identical(tensors, before)
+
+
+@pytest.mark.parametrize("window", [128, None])
+def test_q_offset(window, backend, device, half):
+    offsets = torch.tensor([2**63 - 1, -(2**63), 2**32 + 5, 2**31, 1 - 2**32, 70])
+    mask = padding_mask(100, *[(3, 100)] * 6)
+    call = random_call(device, half, (6, 20), (6, 100), heads=(5, 1), window=window, key_mask=mask, q_offset=offsets)
+    results = call.run(backend)
+    call.options["q_offset"].clamp_(-MAX_OFFSET, MAX_OFFSET)
+    call.check(results)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_splits": 3, "queries": 3},
+        {"ring": True, "window": 40},
+        {"ring": True, "window": 40, "queries": 3, "num_splits": 2},
+    ],
+    ids=["plain", "splits", "ring", "ring-splits"],
+)
+def test_cache_seqlens_and_block_table(options, dtype, cache_backend, device, half):
+    """They act as if the lengths were clamped and the missing pages were -1."""
+    draw = random.Random(0)
+    for _ in range(3):
+        call = cache_call(device, half, [40] * 4, slots=48, page_size=16, **options)
+        lengths, table, pages = wild(draw, 4, 48, dtype, device), call.options["block_table"], len(call.k_cache)
+        entries = wild(draw, 12, pages, dtype, device).view_as(table)
+        valid = (entries >= 0) & (entries < pages)
+        tame = lengths.clamp(0, MAX_TOKENS if "ring" in options else 48), table.where(valid, -1).to(dtype)
+        caches, found = [torch.randn_like(x) for x in (call.k_cache, call.v_cache)], []
+        for call.lengths, given in (lengths, table.where(valid, entries)), tame:
+            call.k_cache, call.v_cache = (x.clone() for x in caches)
+            results = call.run(cache_backend, block_table=given)
+            found.append(dict(enumerate([*results, bits(call.k_cache), bits(call.v_cache)])))
+        assert_identical(*found)
+        call.lengths = lengths
+        call.run(cache_backend, block_table=entries)  # sequences now share pages, so the results are undefined
+
+
+def test_the_indices_of_flash_attn_with_kvcache(device, half):
+    """A sequence without a row of the cache sees only its new token, unless the padding hides that too."""
+    draw, call = random.Random(0), cache_call(device, half, [32] * 8, slots=32, dim=64)
+    caches, table = [x.clone() for x in (call.k_cache, call.v_cache)], torch.ones(32, 32, device=device)
+    indices = {name: wild(draw, 8, 8, torch.int64, device) for name in ("cache_seqlens", "cache_leftpad")}
+    rows = torch.tensor([-1, 8, 2**32, -(2**63), 2**63 - 1, 2**31, 9, -8], device=device)
+    new = call.options["k"], call.options["v"]
+    out = flash_attn_with_kvcache(call.q, *caches, *new, table, 0 * table, cache_batch_idx=rows, **indices)
+    hidden = indices["cache_leftpad"] > indices["cache_seqlens"].clamp(0, 32)
+    hidden &= indices["cache_seqlens"] < 32
+    expected = new[1].repeat_interleave(5, 2).masked_fill(hidden[:, None, None, None], 0)
+    assert torch.equal(out, expected)
+    assert all(torch.equal(bits(x), bits(y)) for x, y in zip(caches, call.inputs[1:3], strict=True))
