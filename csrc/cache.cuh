@@ -30,10 +30,10 @@ struct alignas(8) Place {
 };
 
 // One key head of one sequence. Its tokens before `length` are in the cache, and those from there to `end` are new.
-struct Stream {
+struct KVSequence {
   int batch, head, length, end;
 
-  __device__ Stream(const Params& p, int index) : batch(index / p.heads % p.batch), head(index % p.heads) {
+  __device__ KVSequence(const Params& p, int index) : batch(index / p.heads % p.batch), head(index % p.heads) {
     const int64_t given = p.lengths.data ? integer(p.lengths, 0, batch) : p.length;
     length = given < 0 ? 0 : given > p.limit ? p.limit : given;
     end = length + p.new_len;
@@ -69,14 +69,14 @@ __device__ uint4 to_cache(const T* from, float scale) {
   if constexpr (!kIsFp8<C>) return chunks[0];
   uint32_t words[4] = {};
 #pragma unroll
-  for (int half = 0; half < 2; half++) {
+  for (int c = 0; c < 2; c++) {
     T x[8];
-    const uint4 chunk = chunks[half];
+    const uint4 chunk = chunks[c];
     memcpy(x, &chunk, sizeof x);
 #pragma unroll
     for (int i = 0; i < 8; i++) {
       const uint32_t code = __nv_cvt_float_to_fp8(__fdiv_rn(float(x[i]), scale), __NV_SATFINITE, __NV_E4M3);
-      words[2 * half + i / 4] |= code << i % 4 * 8;
+      words[2 * c + i / 4] |= code << i % 4 * 8;
     }
   }
   return {words[0], words[1], words[2], words[3]};
@@ -86,9 +86,9 @@ __device__ uint4 to_cache(const T* from, float scale) {
 // which leaves only the exponent's bias to correct and needs no FP8 instruction.
 template <class T>
 __device__ uint2 widen(uint32_t bytes) {
-  constexpr bool kHalf = std::is_same_v<T, __half>;
-  constexpr int kShift = kHalf ? 7 : 4;
-  constexpr uint32_t kBias = kHalf ? 0x5c005c00 : 0x7b807b80;  // 2^8 or 2^120, twice
+  constexpr bool kFloat16 = std::is_same_v<T, __half>;
+  constexpr int kShift = kFloat16 ? 7 : 4;
+  constexpr uint32_t kBias = kFloat16 ? 0x5c005c00 : 0x7b807b80;  // 2^8 or 2^120, twice
   const auto pair = [&](uint32_t selector) {
     return ptx::multiply_pairs<T>(ptx::permute(bytes, selector) << kShift & (0x80008000 | 0x007f007f << kShift), kBias);
   };
@@ -98,26 +98,26 @@ __device__ uint2 widen(uint32_t bytes) {
 // Stores one of `parts` shares of the new tokens that the cache keeps. Each warp, from the last, takes a token: half
 // its lanes the key, and half the value.
 template <class T, class C>
-__device__ void append(const Params& p, const Stream& stream, int part, int parts) {
+__device__ void append(const Params& p, const KVSequence& kv, int part, int parts) {
   static_assert(kMaxDim <= 16 * kChunk<C>);
   const int warps = blockDim.x / 32, column = threadIdx.x % 16 * kChunk<C>;
   const bool value = threadIdx.x & 16;
   if (column >= (value ? p.v_dim : p.dim)) return;
-  const int stop = min(stream.end, p.limit), start = max(stream.length, stop - p.capacity);
+  const int stop = min(kv.end, p.limit), start = max(kv.length, stop - p.capacity);
 #pragma unroll 1
   for (int token = start + (part + 1) * warps - 1 - threadIdx.x / 32; token < stop; token += parts * warps) {
-    const Place to = stream.slot_of(p, token);
-    const T* from = stream.row<const T>(value ? p.v : p.k, stream.batch, token - stream.length) + column;
-    const uint4 chunk = to_cache<C>(from, stream.scale(value ? p.v_scale : p.k_scale));
+    const Place to = kv.slot_of(p, token);
+    const T* from = kv.row<const T>(value ? p.v : p.k, kv.batch, token - kv.length) + column;
+    const uint4 chunk = to_cache<C>(from, kv.scale(value ? p.v_scale : p.k_scale));
     if (to.page == Place::kHidden) continue;
-    *reinterpret_cast<uint4*>(stream.row<C>(value ? p.v_cache : p.k_cache, to.page, to.row) + column) = chunk;
+    *reinterpret_cast<uint4*>(kv.row<C>(value ? p.v_cache : p.k_cache, to.page, to.row) + column) = chunk;
   }
 }
 
 // One block for each sequence and key head along x, and for each share along y.
 template <class T, class C>
 __global__ void append_apart(const __grid_constant__ Params p) {
-  append<T, C>(p, Stream(p, blockIdx.x), blockIdx.y, gridDim.y);
+  append<T, C>(p, KVSequence(p, blockIdx.x), blockIdx.y, gridDim.y);
 }
 
 }  // namespace granite_swa

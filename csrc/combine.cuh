@@ -8,7 +8,7 @@
 namespace granite_swa {
 
 constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
-constexpr float kNoPeak = -1e38f;  // a row's peak before it has seen a key; finite, so that differences are not NaN
+constexpr float kNoMax = -1e38f;  // a row's maximum before it has seen a key; finite, so that differences are not NaN
 constexpr int kCombineWarps = 8, kCombineLoads = 8;  // a warp starts this many loads before it waits for one
 
 __device__ inline float sink_of(const Numbers& sinks, int head) {
@@ -18,11 +18,11 @@ __device__ inline float sink_of(const Numbers& sinks, int head) {
   return sinks.type == Type::kF32 ? element<float>(sinks, 0, head) : float(element<double>(sinks, 0, head));
 }
 
-// Four columns of a row. Its keys weigh `total * 2^peak`, and `sum` is their weighted sum on that scale.
-// In memory, a row is its `width` sums, then the peak and the total.
+// Four columns of a row. Its keys weigh `row_sum * 2^row_max`, and `acc` is their weighted sum on that scale.
+// In memory, a row is the `width` columns of `acc`, then `row_max` and `row_sum`.
 struct Partial {
-  float4 sum = {0, 0, 0, 0};
-  float peak = kNoPeak, total = 0;
+  float4 acc = {0, 0, 0, 0};
+  float row_max = kNoMax, row_sum = 0;
 
   __device__ static Partial load(const float* row, int column, int width) {
     const float2 weight = *reinterpret_cast<const float2*>(row + width);
@@ -30,27 +30,28 @@ struct Partial {
   }
 
   __device__ void add(const Partial& part) {
-    const float top = fmaxf(peak, part.peak), own = ptx::exp2(peak - top), other = ptx::exp2(part.peak - top);
-    const float4 x = part.sum;
-    sum = {sum.x * own + x.x * other, sum.y * own + x.y * other, sum.z * own + x.z * other, sum.w * own + x.w * other};
-    peak = top, total = total * own + part.total * other;
+    const float top = fmaxf(row_max, part.row_max);
+    const float own = ptx::exp2(row_max - top), other = ptx::exp2(part.row_max - top);
+    const float4 x = part.acc;
+    acc = {acc.x * own + x.x * other, acc.y * own + x.y * other, acc.z * own + x.z * other, acc.w * own + x.w * other};
+    row_max = top, row_sum = row_sum * own + part.row_sum * other;
   }
 
   __device__ void store(float* row, int column, int width) const {
-    *reinterpret_cast<float4*>(row + column) = sum;
-    if (column == 0) *reinterpret_cast<float2*>(row + width) = {peak, total};
+    *reinterpret_cast<float4*>(row + column) = acc;
+    if (column == 0) *reinterpret_cast<float2*>(row + width) = {row_max, row_sum};
   }
 
   // Writes the output and the LSE of one of q's heads.
   template <class T>
   __device__ void finish(const Params& p, float sink, int batch, int token, int head, int column) const {
-    const float logit = __fmul_rn(peak, kLn2);  // not fused below: it must be rounded as `top` is
+    const float logit = __fmul_rn(row_max, kLn2);  // not fused below: it must be rounded as `top` is
     const float top = fmaxf(logit, sink), share = ptx::exp2((logit - top) * kLog2E);
-    const float all = total * share + ptx::exp2((sink - top) * kLog2E);
+    const float all = row_sum * share + ptx::exp2((sink - top) * kLog2E);
     const float factor = all == 0 ? 0 : __fdividef(share, all);
     const int64_t heads = p.heads * p.group, row = (int64_t(batch) * p.q_len + token) * heads + head;
     *reinterpret_cast<uint2*>(static_cast<T*>(p.out) + row * p.v_dim + column) = {
-        ptx::pack<T>(sum.x * factor, sum.y * factor), ptx::pack<T>(sum.z * factor, sum.w * factor)};
+        ptx::pack<T>(acc.x * factor, acc.y * factor), ptx::pack<T>(acc.z * factor, acc.w * factor)};
     if (column == 0) p.lse[(batch * heads + head) * p.q_len + token] = all == 0 ? sink : top + __log2f(all) * kLn2;
   }
 };

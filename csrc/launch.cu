@@ -11,17 +11,17 @@ namespace {
 template <class T, class C, int kDim>
 void launch_for_dim(const Params& p, cudaStream_t stream) {
   constexpr int kShared = sizeof(Shared<C, kDim>);
-  const int streams = p.batch * p.heads;
+  const int batch_heads = p.batch * p.heads;
   if (p.tiles > 0) {
     cudaFuncSetAttribute(decode<T, C, kDim>, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared);
     const int warps = std::max(p.rows / 16, kMinWarps);
-    decode<T, C, kDim><<<dim3(streams * p.tiles, p.splits), 32 * warps, kShared, stream>>>(p);
+    decode<T, C, kDim><<<dim3(batch_heads * p.tiles, p.splits), 32 * warps, kShared, stream>>>(p);
   }
   if (p.tiles > 0 && p.splits > 1) {
     const int warps = std::min((p.splits + 3) / 4, kCombineWarps);
-    combine<T><<<streams * p.group * p.q_len, 32 * warps, 0, stream>>>(p);
+    combine<T><<<batch_heads * p.group * p.q_len, 32 * warps, 0, stream>>>(p);
   }
-  if (p.append == Append::kApart) append_apart<T, C><<<dim3(streams, 8), 128, 0, stream>>>(p);
+  if (p.append == Append::kApart) append_apart<T, C><<<dim3(batch_heads, 8), 128, 0, stream>>>(p);
 }
 
 template <class T, class C>

@@ -23,7 +23,7 @@ struct Tile {
 // One of a lane's two rows.
 struct Row {
   int begin, end;  // the tokens that it sees
-  float peak = kNoPeak, total = 0;  // the total is of this lane's columns alone
+  float row_max = kNoMax, row_sum = 0;  // the sum is of this lane's columns alone
 };
 
 template <class T, class C, int kDim>
@@ -59,12 +59,12 @@ struct WarpSoftmax {
       uint32_t m[4];
       ptx::load_matrices<false>(m, k.at(own_key, 2 * i + own_chunk));
 #pragma unroll
-      for (int half = 0; half < 2; half++) {
+      for (int n = 0; n < 2; n++) {
         if constexpr (kIsFp8<C>) {
-          ptx::multiply<T>(x[half], q[2 * i], widen<T>(m[2 * half]));
-          ptx::multiply<T>(more[half], q[2 * i + 1], widen<T>(m[2 * half + 1]));
+          ptx::multiply<T>(x[n], q[2 * i], widen<T>(m[2 * n]));
+          ptx::multiply<T>(more[n], q[2 * i + 1], widen<T>(m[2 * n + 1]));
         } else {
-          ptx::multiply<T>(i % 2 ? more[half] : x[half], q[i], {m[2 * half], m[2 * half + 1]});
+          ptx::multiply<T>(i % 2 ? more[n] : x[n], q[i], {m[2 * n], m[2 * n + 1]});
         }
       }
     }
@@ -90,13 +90,13 @@ struct WarpSoftmax {
       uint32_t m[4];
       ptx::load_matrices<true>(m, v.at(own_key, 2 * i + own_chunk));
 #pragma unroll
-      for (int half = 0; half < 2; half++) {
+      for (int n = 0; n < 2; n++) {
         if constexpr (kIsFp8<C>) {  // a chunk's even dims go to one accumulator, and its odd dims to the next
-          const uint2 early = widen<T>(m[half]), late = widen<T>(m[half + 2]);
-          ptx::multiply<T>(acc[4 * i + 2 * half], weights, {early.x, late.x});
-          ptx::multiply<T>(acc[4 * i + 2 * half + 1], weights, {early.y, late.y});
+          const uint2 early = widen<T>(m[n]), late = widen<T>(m[n + 2]);
+          ptx::multiply<T>(acc[4 * i + 2 * n], weights, {early.x, late.x});
+          ptx::multiply<T>(acc[4 * i + 2 * n + 1], weights, {early.y, late.y});
         } else {
-          ptx::multiply<T>(acc[2 * i + half], weights, {m[half], m[half + 2]});
+          ptx::multiply<T>(acc[2 * i + n], weights, {m[n], m[n + 2]});
         }
       }
     }
@@ -107,16 +107,16 @@ struct WarpSoftmax {
     float decay[2];
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-      float peak = fmaxf(fmaxf(x[0][2 * r], x[0][2 * r + 1]), fmaxf(x[1][2 * r], x[1][2 * r + 1]));
-      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
-      peak = fmaxf(fmaxf(peak, __shfl_xor_sync(~0u, peak, 2)), rows[r].peak);
-      decay[r] = ptx::exp2(rows[r].peak - peak);
-      rows[r].peak = peak, rows[r].total *= decay[r];
+      float new_max = fmaxf(fmaxf(x[0][2 * r], x[0][2 * r + 1]), fmaxf(x[1][2 * r], x[1][2 * r + 1]));
+      new_max = fmaxf(new_max, __shfl_xor_sync(~0u, new_max, 1));
+      new_max = fmaxf(fmaxf(new_max, __shfl_xor_sync(~0u, new_max, 2)), rows[r].row_max);
+      decay[r] = ptx::exp2(rows[r].row_max - new_max);
+      rows[r].row_max = new_max, rows[r].row_sum *= decay[r];
 #pragma unroll
-      for (int half = 0; half < 2; half++) {
-        const float first = ptx::exp2(x[half][2 * r] - peak), second = ptx::exp2(x[half][2 * r + 1] - peak);
-        rows[r].total += first + second;
-        weights[2 * half + r] = ptx::pack<T>(first, second);
+      for (int n = 0; n < 2; n++) {
+        const float first = ptx::exp2(x[n][2 * r] - new_max), second = ptx::exp2(x[n][2 * r + 1] - new_max);
+        rows[r].row_sum += first + second;
+        weights[2 * n + r] = ptx::pack<T>(first, second);
       }
     }
     if (__any_sync(~0u, decay[0] != 1 || decay[1] != 1)) {
@@ -143,10 +143,10 @@ struct WarpSoftmax {
           *reinterpret_cast<float2*>(row + 8 * i + 2 * quad + 8) = {c, d};
         }
       }
-      float total = rows[r].total;
-      total += __shfl_xor_sync(~0u, total, 1);
-      total += __shfl_xor_sync(~0u, total, 2);
-      if (quad == 0) *reinterpret_cast<float2*>(row + kDim) = {rows[r].peak, total};
+      float row_sum = rows[r].row_sum;
+      row_sum += __shfl_xor_sync(~0u, row_sum, 1);
+      row_sum += __shfl_xor_sync(~0u, row_sum, 2);
+      if (quad == 0) *reinterpret_cast<float2*>(row + kDim) = {rows[r].row_max, row_sum};
     }
   }
 };

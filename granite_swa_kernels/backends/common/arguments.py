@@ -73,8 +73,8 @@ def tile_count(problem: Problem, batch: int, rows: int, tile: int) -> int:
 
 def empty_statistics(lse: Tensor) -> Tensor:
     """The buffer that `softmax.statistics` indexes."""
-    *lanes, q_len = lse.shape
-    return lse.new_empty(*lanes, q_len + q_len % 2, 2)
+    *batch_heads, q_len = lse.shape
+    return lse.new_empty(*batch_heads, q_len + q_len % 2, 2)
 
 
 def launch_sink_gradient(problem: Problem, stats: Tensor, dsinks: Tensor) -> None:

@@ -15,7 +15,7 @@ from .arguments import View, view
 
 BLOCKS_AN_SM = 2
 SPLIT_COST = 256  # the keys that a block could read in the time that it takes to start and end, or to merge splits
-PARTIAL_EXTRA = 4  # floats after a split's unnormalised output: its base-2 peak, its total, and padding
+PARTIAL_EXTRA = 4  # floats after a split's unnormalised output: its base-2 row max, its row sum, and padding
 
 
 class Append(enum.IntEnum):

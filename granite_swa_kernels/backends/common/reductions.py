@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .softmax import HIDDEN, LOG2E, NO_PEAK, load_sinks, statistics
+from .softmax import HIDDEN, LOG2E, NO_MAX, load_sinks, statistics
 
 
 @triton.jit(do_not_specialize=["k_len"])
@@ -37,11 +37,11 @@ def sink_gradient(sinks: tl.tensor, stats: tl.tensor, dsinks: tl.tensor, rows: t
     head, heads = tl.program_id(0), tl.num_programs(0)
     sink = load_sinks(sinks, head)
     # A finite sink is rounded and bounded as the LSE is. The bounds also keep the product out of the subtraction below.
-    sink = tl.where(sink == HIDDEN, sink, tl.minimum(tl.maximum(sink * LOG2E, NO_PEAK), -NO_PEAK))
+    sink = tl.where(sink == HIDDEN, sink, tl.minimum(tl.maximum(sink * LOG2E, NO_MAX), -NO_MAX))
     total = tl.zeros([BLOCK], tl.float32)
     for first in range(0, rows, BLOCK):
         row = first + tl.arange(0, BLOCK)
         at = statistics(stats, (row // q_len * heads + head).to(tl.int64), row % q_len, q_len)
         lse, delta = tl.split(tl.load(at[:, None] + tl.arange(0, 2), (row < rows)[:, None], 0.0))
-        total -= tl.where(row < rows, tl.exp2(sink - tl.minimum(lse, -NO_PEAK)) * delta, 0.0)
+        total -= tl.where(row < rows, tl.exp2(sink - tl.minimum(lse, -NO_MAX)) * delta, 0.0)
     tl.store(dsinks + head, tl.sum(total))

@@ -8,7 +8,7 @@ import triton.language as tl
 LOG2E = tl.constexpr(math.log2(math.e))
 LN2 = tl.constexpr(math.log(2))
 HIDDEN = tl.constexpr(-math.inf)  # the score of a key that is not visible
-NO_PEAK = tl.constexpr(-1e38)  # a row's peak before it has seen a key; finite, so that differences are not NaN
+NO_MAX = tl.constexpr(-1e38)  # a row's maximum before it has seen a key; finite, so that differences are not NaN
 
 
 @triton.jit
@@ -17,22 +17,22 @@ def load_sinks(sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def statistics(stats: tl.tensor, lane: tl.tensor, token: tl.tensor, q_len: tl.tensor) -> tl.tensor:
+def statistics(stats: tl.tensor, batch_head: tl.tensor, token: tl.tensor, q_len: tl.tensor) -> tl.tensor:
     """Where the backward pass keeps a query's base-2 LSE and, next to it, its delta.
 
-    `lane` is `batch * heads + head`. Each lane starts at a multiple of 16 bytes, as TMA needs.
+    `batch_head` is `batch * heads + head`. Each one's row starts at a multiple of 16 bytes, as TMA needs.
     """
-    return stats + 2 * (lane * (q_len + q_len % 2) + token)
+    return stats + 2 * (batch_head * (q_len + q_len % 2) + token)
 
 
 @triton.jit
-def finish(peak: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Adds the sink to rows whose keys weigh `total * 2 ** peak`. Returns the factor for the output, and the LSE.
+def finish(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Adds the sink to rows whose keys weigh `row_sum * 2 ** row_max`. Returns the factor for the output, and the LSE.
 
     The sink comes last so that a large one does not push the weights below what fp16 can hold.
     """
-    peak *= LN2
-    top = tl.maximum(peak, sink)
-    share = tl.exp2((peak - top) * LOG2E)
-    total = total * share + tl.exp2((-top + sink) * LOG2E)  # a missing sink is a constant, so comes second
-    return tl.where(total == 0, 0.0, share / total), tl.where(total == 0, sink, top + tl.log2(total) * LN2)
+    row_max *= LN2
+    top = tl.maximum(row_max, sink)
+    share = tl.exp2((row_max - top) * LOG2E)
+    row_sum = row_sum * share + tl.exp2((-top + sink) * LOG2E)  # a missing sink is a constant, so comes second
+    return tl.where(row_sum == 0, 0.0, share / row_sum), tl.where(row_sum == 0, sink, top + tl.log2(row_sum) * LN2)

@@ -103,7 +103,7 @@ def unmasked(batching: Batching, sizes: Sizes, sequence: Sequence, keys: tl.tens
 
 
 @triton.jit
-def hide(
+def apply_mask(
     x: tl.tensor,
     batching: Batching,
     sizes: Sizes,

@@ -33,24 +33,24 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
         k, v = work.keys_and_values(span)
         for block in span.blocks:
             keys = _within(span, block)
-            scores = work.hide(work.scores(work.rows(work.q, span, block), k[:, :, keys]), span, block)
-            top = scores.amax(-1, keepdim=True).clamp_(min=lowest)
-            weights = _exp_(scores.sub_(top))
-            total = weights.sum(-1, keepdim=True)
+            scores = work.apply_mask(work.scores(work.rows(work.q, span, block), k[:, :, keys]), span, block)
+            row_max = scores.amax(-1, keepdim=True).clamp_(min=lowest)
+            weights = _exp_(scores.sub_(row_max))
+            row_sum = weights.sum(-1, keepdim=True)
             if problem.dropout_p:
                 weights *= work.dropout(weights)
             block_out, block_lse = out[span.batch, :, block.rows], lse[span.batch, :, block.rows]
-            top, total = top.view(block_lse.shape), total.view(block_lse.shape)
-            block_lse.copy_(top + total.log())
+            row_max, row_sum = row_max.view(block_lse.shape), row_sum.view(block_lse.shape)
+            block_lse.copy_(row_max + row_sum.log())
             if work.sinks is not None:
-                total += (work.sinks - top).exp_()
-            # The total is at least 1 unless the row sees nothing, and then its weights are all 0.
-            total.clamp_(min=1)
+                row_sum += (work.sinks - row_max).exp_()
+            # The sum is at least 1 unless the row sees nothing, and then its weights are all 0.
+            row_sum.clamp_(min=1)
             if narrow:  # Dividing first spares the output a second rounding.
-                weights = weights.div_(total.flatten(2, 3)).to(v.dtype)
+                weights = weights.div_(row_sum.flatten(2, 3)).to(v.dtype)
                 block_out.copy_((weights @ v[:, :, keys]).view(block_out.shape))
             else:
-                torch.div((weights @ v[:, :, keys]).view(block_out.shape), total, out=block_out)
+                torch.div((weights @ v[:, :, keys]).view(block_out.shape), row_sum, out=block_out)
     if work.sinks is not None:
         torch.logaddexp(lse, work.sinks, out=lse)
 
@@ -80,7 +80,7 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Ten
             q, block_dout, block_lse = (work.rows(x, span, block) for x in (work.q, dout, lse))
             scores = work.scores(q, k[:, :, keys])
             slope = None if problem.softcap is None else 1 - (scores / problem.softcap).square_()
-            weights = _exp_(work.hide(scores, span, block).sub_(block_lse))
+            weights = _exp_(work.apply_mask(scores, span, block).sub_(block_lse))
             kept = weights * work.dropout(weights) if problem.dropout_p else weights
             dscores = (block_dout @ v[:, :, keys].mT).mul_(kept)
             block_delta = delta[span.batch, :, block.rows]
@@ -146,7 +146,7 @@ class _Work:
         scores = scores.view(*q.shape[:-1], -1)
         return scores if softcap is None else scores.tanh_().mul_(softcap)
 
-    def hide(self, scores: Tensor, span: Span, block: Block) -> Tensor:
+    def apply_mask(self, scores: Tensor, span: Span, block: Block) -> Tensor:
         """Sets the scores of hidden keys to -inf, in place."""
         bands = block.bands
         rows, keys, low, high = bands[0]

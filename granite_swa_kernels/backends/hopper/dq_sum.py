@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..common.arguments import View
-from ..common.softmax import LOG2E, NO_PEAK, statistics
+from ..common.softmax import LOG2E, NO_MAX, statistics
 
 BLOCK = tl.constexpr(32)  # rows
 
@@ -51,7 +51,7 @@ def begin_dq(
     delta = tl.sum(tl.where(out_tile == 0, 0.0, out_tile * dout_tile), 1)  # packed rows in no sequence may hold NaN
     if dlse is not None:
         delta -= tl.load(dlse + index, valid)
-    row_lse = tl.maximum(tl.load(lse + index, valid) * LOG2E, NO_PEAK)
+    row_lse = tl.maximum(tl.load(lse + index, valid) * LOG2E, NO_MAX)
     tl.store(statistics(stats, lane, token, q_len)[:, None] + tl.arange(0, 2), tl.join(row_lse, delta), valid[:, None])
     tl.store(dq_sum + index[:, None] * DIM + tl.arange(0, DIM), 0.0, valid[:, None])
 

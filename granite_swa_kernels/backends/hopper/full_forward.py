@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..common.arguments import SIZES, View
-from ..common.softmax import NO_PEAK, load_sinks
+from ..common.softmax import NO_MAX, load_sinks
 from ..common.visibility import Batching, Sequence, Sizes, locate, reach, tile_count
 from . import registers, rings, tiles, transfers
 from .compat import SHARES_OPERANDS
@@ -143,7 +143,7 @@ def _consume(
         x = hopper.warpgroup_mma_wait(0, deps=[tiles.start_scores(q, slot(shared.k, n))])  # [ROWS, KEYS]
         rings.release(shared.k_ring, n)
         x = tiles.hide(x, call, work.sequence, run.first, work.start)
-        x, peak = _softmax(x, gl.full([ROWS], NO_PEAK, gl.float32, gl.SliceLayout(1, x.type.layout)), scale)
+        x, peak = _softmax(x, gl.full([ROWS], NO_MAX, gl.float32, gl.SliceLayout(1, x.type.layout)), scale)
         total = gl.sum(x, 1)
         p = tiles.as_operand(x, shared.v)
         acc = tiles.zeros(DIM)

@@ -181,4 +181,6 @@ def hide(
     """
     KEYS: gl.constexpr = x.shape[1]
     token = begin + (rows_of(KEYS) if query is None else query)
-    return visibility.hide(x, call.batching, call.sizes, sequence, begin, begin + COUNT, token, first, columns_of(KEYS))
+    return visibility.apply_mask(
+        x, call.batching, call.sizes, sequence, begin, begin + COUNT, token, first, columns_of(KEYS)
+    )

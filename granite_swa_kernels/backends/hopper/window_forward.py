@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..common.arguments import SIZES, View
-from ..common.softmax import NO_PEAK, load_sinks
+from ..common.softmax import NO_MAX, load_sinks
 from ..common.visibility import Batching, Sequence, Sizes, locate, tile_count
 from . import fold, registers, rings, tiles, transfers
 from .rings import Ring, slot
@@ -140,7 +140,7 @@ def _attend(
     if fold.needs_mask(sequence, run.first, ROWS):
         x = fold.hide(x, call, sequence, run.first, tiles.rows_of(ROWS))
     scale = tiles.base2_scale(call)
-    peak = gl.maximum(gl.max(gl.maximum(x[0], x[1]), 1) * scale, NO_PEAK)
+    peak = gl.maximum(gl.max(gl.maximum(x[0], x[1]), 1) * scale, NO_MAX)
     p = [gl.exp2(tile * scale - peak[:, None]) for tile in x]
     total = gl.sum(p[0] + p[1], 1)
     acc = _combine(p, shared.v, oldest)

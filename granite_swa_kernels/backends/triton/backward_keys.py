@@ -52,13 +52,13 @@ def backward_keys(
         begin = start + step // GROUP * ROWS
         row = tl.arange(0, ROWS)
         valid = row < stop - begin
-        lane = sequence.batch.to(tl.int64) * heads * GROUP + head
-        index = lane * q_len + begin
+        batch_head = sequence.batch.to(tl.int64) * heads * GROUP + head
+        index = batch_head * q_len + begin
         q_tile = load(at_run(q, sequence, head, begin, valid, DIM))  # [ROWS, DIM]
         dout_tile = load(at_run(dout, sequence, head, begin, valid, V_DIM))  # [ROWS, V_DIM]
         # Each pair twice: Triton would have every thread fetch all its columns of a load with few elements.
         twice = 2 * row[:, None, None] + tl.arange(0, 2)[:, None] + tl.zeros([2], tl.int32)
-        pairs = statistics(stats, lane, begin, q_len) + twice.to(tl.uint32).to(tl.int64)
+        pairs = statistics(stats, batch_head, begin, q_len) + twice.to(tl.uint32).to(tl.int64)
         row_lse, row_delta = tl.split(tl.split(tl.load(pairs, valid[:, None, None], 0.0))[0])
         x, slope = scores(k_tile, q_tile, scoring, PRECISION)  # [KEYS, ROWS]
         dp = tl.dot(v_tile, tl.trans(dout_tile), input_precision=PRECISION)

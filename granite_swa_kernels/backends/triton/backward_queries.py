@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from ..common.arguments import SIZES, View
-from ..common.softmax import LOG2E, NO_PEAK, statistics
-from ..common.visibility import Batching, Sequence, Sizes, hide
+from ..common.softmax import LOG2E, NO_MAX, statistics
+from ..common.visibility import Batching, Sequence, Sizes, apply_mask
 from .tiles import Keys, Rows, Scoring, at_rows, dropout, load, load_keys, padded, query_tile, scores, steps, store
 
 
@@ -36,7 +36,7 @@ def _weights(
 ) -> Weights:
     x, slope = scores(queries.q, keys.k, scoring, PRECISION)
     dp = tl.dot(queries.dout, tl.trans(keys.v), input_precision=PRECISION)
-    x = hide(x, batching, sizes, sequence, rows.begin, rows.end, rows.token, keys.first, keys.column)
+    x = apply_mask(x, batching, sizes, sequence, rows.begin, rows.end, rows.token, keys.first, keys.column)
     p = tl.exp2(x * (scoring.scale * LOG2E) - queries.lse[:, None])
     return Weights(p, dropout(dp, scoring, rows.index[:, None], keys.first + keys.column[None, :]), slope)
 
@@ -88,11 +88,11 @@ def backward_queries(
     q_tile = load(at_rows(q, sequence, rows, DIM))  # [ROWS, DIM]
     at = at_rows(dout, sequence, rows, V_DIM)  # packed rows in no sequence see no key, and may hold NaN
     dout_tile = tl.load(at.pointers, tl.where(rows.start < rows.stop, at.mask, False), 0.0)  # [ROWS, V_DIM]
-    queries = Queries(q_tile, dout_tile, tl.maximum(tl.load(lse + rows.index, rows.valid, 0.0) * LOG2E, NO_PEAK))
+    queries = Queries(q_tile, dout_tile, tl.maximum(tl.load(lse + rows.index, rows.valid, 0.0) * LOG2E, NO_MAX))
     delta = tl.zeros([ROWS], tl.float32)
     if dlse is not None:
         delta -= tl.load(dlse + rows.index, rows.valid, 0.0)
-    pairs = statistics(stats, rows.lane, rows.token, q_len)[:, None] + tl.arange(0, 2)
+    pairs = statistics(stats, rows.batch_head, rows.token, q_len)[:, None] + tl.arange(0, 2)
     acc = tl.zeros([ROWS, padded(DIM)], tl.float32)
     if TAIL:
         body = load_keys(k, v, batching, sizes, sequence, rows, rows.start, KEYS, DIM, V_DIM)

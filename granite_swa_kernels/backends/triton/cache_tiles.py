@@ -20,7 +20,7 @@ class Scale(NamedTuple):
     head: tl.tensor
 
 
-class Half(NamedTuple):
+class KOrV(NamedTuple):
     """The keys or the values. FP8 comes as bytes."""
 
     cache: View
@@ -28,7 +28,7 @@ class Half(NamedTuple):
     scale: Any  # a `Scale`, or None if it is 1
 
 
-class Stream(NamedTuple):
+class KVSequence(NamedTuple):
     """One key head of one sequence. Its tokens before `length` are in the cache, and those from there to `end` new."""
 
     batch: tl.tensor
@@ -53,37 +53,37 @@ def cached_length(lengths: tl.tensor, index: tl.tensor, limit: tl.tensor) -> tl.
 
 
 @triton.jit
-def scale_of(half: Half, stream: Stream) -> tl.tensor:
-    x = half.scale
-    return tl.full([], 1, tl.float32) if x is None else tl.load(x.data + stream.batch * x.batch + stream.head * x.head)
+def scale_of(tensor: KOrV, kv: KVSequence) -> tl.tensor:
+    x = tensor.scale
+    return tl.full([], 1, tl.float32) if x is None else tl.load(x.data + kv.batch * x.batch + kv.head * x.head)
 
 
 @triton.jit
-def slots_of(stream: Stream, table: tl.tensor, first: tl.tensor, wanted: tl.tensor, PAGE: tl.constexpr) -> Slots:
+def slots_of(kv: KVSequence, table: tl.tensor, first: tl.tensor, wanted: tl.tensor, PAGE: tl.constexpr) -> Slots:
     """The tokens from `first`, of which at most `capacity` are `wanted`."""
-    slot = first % stream.capacity + tl.arange(0, wanted.shape[0])
-    slot = tl.where(slot < stream.capacity, slot, slot - stream.capacity).to(tl.uint32)
+    slot = first % kv.capacity + tl.arange(0, wanted.shape[0])
+    slot = tl.where(slot < kv.capacity, slot, slot - kv.capacity).to(tl.uint32)
     if table is None:
-        page = stream.batch
+        page = kv.batch
     else:
-        page = tl.load(table + stream.batch.to(tl.int64) * (stream.capacity // PAGE) + slot // PAGE, wanted, -1)
-        slot, wanted = slot % PAGE, (page >= 0) & (page < stream.pages)
+        page = tl.load(table + kv.batch.to(tl.int64) * (kv.capacity // PAGE) + slot // PAGE, wanted, -1)
+        slot, wanted = slot % PAGE, (page >= 0) & (page < kv.pages)
     return Slots(page, slot, wanted)
 
 
 @triton.jit
-def at_slots(x: View, stream: Stream, slots: Slots, DIM: tl.constexpr) -> Place:
-    row = slots.page.to(tl.int64) * x.batch + stream.head.to(tl.int64) * x.head + slots.row.to(tl.int64) * x.token
+def at_slots(x: View, kv: KVSequence, slots: Slots, DIM: tl.constexpr) -> Place:
+    row = slots.page.to(tl.int64) * x.batch + kv.head.to(tl.int64) * x.head + slots.row.to(tl.int64) * x.token
     return place(x.data, row, slots.present, DIM)
 
 
 @triton.jit
-def load_new(half: Half, stream: Stream, first: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+def load_new(tensor: KOrV, kv: KVSequence, first: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """The new tokens from `first`, as the cache holds them."""
-    row = first - stream.length + tl.arange(0, wanted.shape[0])
-    x = load(at_slots(half.new, stream, Slots(stream.batch, row, wanted), DIM))
-    if half.cache.data.dtype.element_ty == tl.uint8:
-        x = _to_fp8(tl.div_rn(x.to(tl.float32), scale_of(half, stream)))
+    row = first - kv.length + tl.arange(0, wanted.shape[0])
+    x = load(at_slots(tensor.new, kv, Slots(kv.batch, row, wanted), DIM))
+    if tensor.cache.data.dtype.element_ty == tl.uint8:
+        x = _to_fp8(tl.div_rn(x.to(tl.float32), scale_of(tensor, kv)))
     return x
 
 
@@ -112,9 +112,9 @@ def widen(x: tl.tensor, dtype: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def append(
-    k: Half,
-    v: Half,
-    stream: Stream,
+    k: KOrV,
+    v: KOrV,
+    kv: KVSequence,
     table: tl.tensor,
     part: tl.tensor,
     parts: tl.tensor,
@@ -123,9 +123,9 @@ def append(
     PAGE: tl.constexpr,
 ) -> None:
     """Stores one of `parts` shares of the new tokens that the cache keeps."""
-    stop = tl.minimum(stream.end, stream.limit)
-    start = tl.maximum(stream.length, stop - stream.capacity)
+    stop = tl.minimum(kv.end, kv.limit)
+    start = tl.maximum(kv.length, stop - kv.capacity)
     for first in tl.range(start + part * NEW_KEYS, stop, parts * NEW_KEYS, num_stages=1):
-        slots = slots_of(stream, table, first, tl.arange(0, NEW_KEYS) < stop - first, PAGE)
-        store(at_slots(k.cache, stream, slots, DIM), load_new(k, stream, first, slots.present, DIM))
-        store(at_slots(v.cache, stream, slots, V_DIM), load_new(v, stream, first, slots.present, V_DIM))
+        slots = slots_of(kv, table, first, tl.arange(0, NEW_KEYS) < stop - first, PAGE)
+        store(at_slots(k.cache, kv, slots, DIM), load_new(k, kv, first, slots.present, DIM))
+        store(at_slots(v.cache, kv, slots, V_DIM), load_new(v, kv, first, slots.present, V_DIM))

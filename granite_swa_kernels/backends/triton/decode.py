@@ -7,13 +7,24 @@ import triton.language as tl
 
 from ..common import decoding
 from ..common.arguments import View
-from ..common.softmax import HIDDEN, NO_PEAK, finish, load_sinks
+from ..common.softmax import HIDDEN, NO_MAX, finish, load_sinks
 from ..common.visibility import Band, Batching, Sizes, on_edge, reach, restrict
-from .cache_tiles import NEW_KEYS, Half, Stream, append, at_slots, cached_length, load_new, scale_of, slots_of, widen
+from .cache_tiles import (
+    NEW_KEYS,
+    KOrV,
+    KVSequence,
+    append,
+    at_slots,
+    cached_length,
+    load_new,
+    scale_of,
+    slots_of,
+    widen,
+)
 from .tiles import Rows, Running, Scoring, accumulate, at_rows, load, no_keys, padded, place, query_tile, scores, store
 
 EXTRA = tl.constexpr(decoding.PARTIAL_EXTRA)
-_STREAM = ["lengths", "length_stride", "heads", "new_len", "capacity", "limit", "pages"]
+_KV_SIZES = ["lengths", "length_stride", "heads", "new_len", "capacity", "limit", "pages"]
 
 
 class Queries(NamedTuple):
@@ -24,10 +35,10 @@ class Queries(NamedTuple):
 
 
 @triton.jit
-def _shown(key_mask: tl.tensor, mask_len: tl.tensor, stream: Stream, first: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def _shown(key_mask: tl.tensor, mask_len: tl.tensor, kv: KVSequence, first: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     if key_mask is not None:
         token = first + tl.arange(0, wanted.shape[0])
-        wanted &= tl.load(key_mask + stream.batch.to(tl.int64) * mask_len + token, wanted & (token < mask_len), 1) != 0
+        wanted &= tl.load(key_mask + kv.batch.to(tl.int64) * mask_len + token, wanted & (token < mask_len), 1) != 0
     return wanted
 
 
@@ -51,10 +62,10 @@ def _attend(
     return accumulate(state, x, widen(v, queries.q.dtype, HAS_FP8), queries.scoring, rows, first + column, PRECISION)
 
 
-@triton.jit(do_not_specialize=[*_STREAM, "mask_len", "batch", "q_len", "left", "right", "appends"])
+@triton.jit(do_not_specialize=[*_KV_SIZES, "mask_len", "batch", "q_len", "left", "right", "appends"])
 def decode(
-    k: Half,
-    v: Half,
+    k: KOrV,
+    v: KOrV,
     table: tl.tensor,
     lengths: tl.tensor,
     length_stride: tl.tensor,
@@ -91,15 +102,15 @@ def decode(
     )
     sink = load_sinks(sinks, rows.head)  # now, so that the end does not wait for memory
     length = cached_length(lengths, sequence.batch * length_stride, limit)
-    stream = Stream(sequence.batch, rows.kv_head, length, length + new_len, capacity, limit, pages)
-    band = Band(stream.end - q_len - left, stream.end - q_len + right + 1, 0, stream.end)
+    kv = KVSequence(sequence.batch, rows.kv_head, length, length + new_len, capacity, limit, pages)
+    band = Band(kv.end - q_len - left, kv.end - q_len + right + 1, 0, kv.end)
     begin, end = reach(band, rows.begin, rows.end)
     share = tl.cdiv(end - begin, splits * NEW_KEYS) * NEW_KEYS
     begin = tl.minimum(begin + split * share, end)
     end = tl.minimum(begin + share, end)
 
     if k.scale is not None:
-        gain = scale_of(k, stream) if scoring.gain is None else scale_of(k, stream) * scoring.gain
+        gain = scale_of(k, kv) if scoring.gain is None else scale_of(k, kv) * scoring.gain
         scaled = Scoring(scoring.scale, gain, scoring.capped, None, None)
     else:
         scaled = scoring
@@ -107,36 +118,36 @@ def decode(
     state = no_keys(ROWS, V_DIM)
     stop = tl.minimum(end, length)
     for first in range(begin, stop, KEYS):
-        shown = _shown(key_mask, mask_len, stream, first, tl.arange(0, KEYS) < stop - first)
-        slots = slots_of(stream, table, first, shown, PAGE)
-        k_tile, v_tile = load(at_slots(k.cache, stream, slots, DIM)), load(at_slots(v.cache, stream, slots, V_DIM))
+        shown = _shown(key_mask, mask_len, kv, first, tl.arange(0, KEYS) < stop - first)
+        slots = slots_of(kv, table, first, shown, PAGE)
+        k_tile, v_tile = load(at_slots(k.cache, kv, slots, DIM)), load(at_slots(v.cache, kv, slots, V_DIM))
         state = _attend(state, queries, k_tile, v_tile, first, slots.present, HAS_FP8, PRECISION)
     if k.new is not None:
         for first in tl.range(tl.maximum(begin, length), end, NEW_KEYS, num_stages=1):
-            shown = _shown(key_mask, mask_len, stream, first, tl.arange(0, NEW_KEYS) < end - first)
-            k_tile, v_tile = load_new(k, stream, first, shown, DIM), load_new(v, stream, first, shown, V_DIM)
+            shown = _shown(key_mask, mask_len, kv, first, tl.arange(0, NEW_KEYS) < end - first)
+            k_tile, v_tile = load_new(k, kv, first, shown, DIM), load_new(v, kv, first, shown, V_DIM)
             state = _attend(state, queries, k_tile, v_tile, first, shown, HAS_FP8, PRECISION)
 
     if splits == 1:
-        factor, row_lse = finish(state.peak, state.total, sink)
-        store(at_rows(out, sequence, rows, V_DIM), state.acc * (factor * scale_of(v, stream))[:, None])
+        factor, row_lse = finish(state.row_max, state.row_sum, sink)
+        store(at_rows(out, sequence, rows, V_DIM), state.acc * (factor * scale_of(v, kv))[:, None])
         tl.store(lse + rows.index, row_lse, rows.valid)
     else:
         row = (split.to(tl.int64) * batch * heads * GROUP * q_len + rows.index) * (V_DIM + EXTRA)
-        store(place(partials, row, rows.valid, V_DIM), state.acc * scale_of(v, stream))
-        tl.store(partials + row + V_DIM, state.peak, rows.valid)
-        tl.store(partials + row + V_DIM + 1, state.total, rows.valid)
+        store(place(partials, row, rows.valid, V_DIM), state.acc * scale_of(v, kv))
+        tl.store(partials + row + V_DIM, state.row_max, rows.valid)
+        tl.store(partials + row + V_DIM + 1, state.row_sum, rows.valid)
 
     if k.new is not None and (appends != 0) & (split == splits - 1):
         tl.debug_barrier()  # in a ring, other warps may still be reading these slots
         tiles = tl.cdiv(q_len * GROUP, ROWS)
-        append(k, v, stream, table, tl.program_id(0) // heads % tiles, tiles, DIM, V_DIM, PAGE)
+        append(k, v, kv, table, tl.program_id(0) // heads % tiles, tiles, DIM, V_DIM, PAGE)
 
 
-@triton.jit(do_not_specialize=_STREAM)
+@triton.jit(do_not_specialize=_KV_SIZES)
 def append_apart(
-    k: Half,
-    v: Half,
+    k: KOrV,
+    v: KOrV,
     table: tl.tensor,
     lengths: tl.tensor,
     length_stride: tl.tensor,
@@ -151,8 +162,8 @@ def append_apart(
 ) -> None:
     batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     length = cached_length(lengths, batch * length_stride, limit)
-    stream = Stream(batch, head, length, length + new_len, capacity, limit, pages)
-    append(k, v, stream, table, tl.program_id(1), tl.num_programs(1), DIM, V_DIM, PAGE)
+    kv = KVSequence(batch, head, length, length + new_len, capacity, limit, pages)
+    append(k, v, kv, table, tl.program_id(1), tl.num_programs(1), DIM, V_DIM, PAGE)
 
 
 @triton.jit(do_not_specialize=["splits", "heads", "q_len"])
@@ -169,18 +180,18 @@ def combine(
     """One block for each element of the LSE. `heads` are q's."""
     SPLITS: tl.constexpr = 32
     index = tl.program_id(0).to(tl.int64)
-    peak, total = tl.full([], NO_PEAK, tl.float32), tl.zeros([], tl.float32)
+    row_max, row_sum = tl.full([], NO_MAX, tl.float32), tl.zeros([], tl.float32)
     acc = tl.zeros([SPLITS, padded(V_DIM)], tl.float32)
     for first in range(0, splits, SPLITS):
         split = first + tl.arange(0, SPLITS)
         row, valid = (split.to(tl.int64) * tl.num_programs(0) + index) * (V_DIM + EXTRA), split < splits
-        peaks = tl.load(partials + row + V_DIM, valid, NO_PEAK)
-        new_peak = tl.maximum(peak, tl.max(peaks))
-        decay, weight = tl.exp2(peak - new_peak), tl.exp2(peaks - new_peak)
-        peak, total = new_peak, total * decay + tl.sum(weight * tl.load(partials + row + V_DIM + 1, valid, 0.0))
+        maxima = tl.load(partials + row + V_DIM, valid, NO_MAX)
+        new_max = tl.maximum(row_max, tl.max(maxima))
+        decay, weight = tl.exp2(row_max - new_max), tl.exp2(maxima - new_max)
+        row_max, row_sum = new_max, row_sum * decay + tl.sum(weight * tl.load(partials + row + V_DIM + 1, valid, 0.0))
         acc = acc * decay + weight[:, None] * load(place(partials, row, valid, V_DIM))
-    lane, column = index // q_len, tl.arange(0, padded(V_DIM))
-    factor, row_lse = finish(peak, total, load_sinks(sinks, lane % heads))
-    at = out.data + lane // heads * out.batch + index % q_len * out.token + lane % heads * out.head
+    batch_head, column = index // q_len, tl.arange(0, padded(V_DIM))
+    factor, row_lse = finish(row_max, row_sum, load_sinks(sinks, batch_head % heads))
+    at = out.data + batch_head // heads * out.batch + index % q_len * out.token + batch_head % heads * out.head
     tl.store(at + column, tl.sum(acc, 0) * factor, column < V_DIM)
     tl.store(lse + index, row_lse)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..common.arguments import SIZES, View
 from ..common.softmax import finish, load_sinks
-from ..common.visibility import Batching, Sizes, hide
+from ..common.visibility import Batching, Sizes, apply_mask
 from .tiles import Scoring, accumulate, at_rows, load, load_keys, no_keys, query_tile, scores, steps, store
 
 
@@ -42,8 +42,8 @@ def forward(
         first = rows.start + step * KEYS
         keys = load_keys(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM)
         x, _slope = scores(q_tile, keys.k, scoring, PRECISION)  # [ROWS, KEYS]
-        x = hide(x, batching, sizes, sequence, rows.begin, rows.end, rows.token, first, keys.column)
+        x = apply_mask(x, batching, sizes, sequence, rows.begin, rows.end, rows.token, first, keys.column)
         state = accumulate(state, x, keys.v, scoring, rows, first + keys.column, PRECISION)
-    factor, row_lse = finish(state.peak, state.total, load_sinks(sinks, rows.head))
+    factor, row_lse = finish(state.row_max, state.row_sum, load_sinks(sinks, rows.head))
     store(at_rows(out, sequence, rows, V_DIM), state.acc * factor[:, None])
     tl.store(lse + rows.index, row_lse, rows.valid)

@@ -11,7 +11,7 @@ from ..common.arguments import contiguous, launch, tile_count, view
 from ..problem import CacheProblem, Gradients, Problem
 from .backward_keys import backward_keys
 from .backward_queries import backward_queries
-from .cache_tiles import Half, Scale
+from .cache_tiles import KOrV, Scale
 from .decode import append_apart, combine, decode
 from .forward import forward as forward_kernel
 from .tiles import Scoring
@@ -69,8 +69,8 @@ def kvcache(problem: CacheProblem, out: Tensor, lse: Tensor) -> None:
         else (contiguous(problem.key_mask).view(torch.uint8), problem.key_mask.shape[1])
     )
     with decoding.cache_views(problem) as (k_cache, v_cache):
-        k = Half(k_cache, None if problem.k is None else view(problem.k), _scale(problem.k_scale, batch, kv_heads))
-        v = Half(v_cache, None if problem.v is None else view(problem.v), _scale(problem.v_scale, batch, kv_heads))
+        k = KOrV(k_cache, None if problem.k is None else view(problem.k), _scale(problem.k_scale, batch, kv_heads))
+        v = KOrV(v_cache, None if problem.v is None else view(problem.v), _scale(problem.v_scale, batch, kv_heads))
         length = (lengths, 0) if isinstance(lengths, int) else (lengths, lengths.expand(batch).stride(0))
         sizes = kv_heads, problem.new_tokens, problem.capacity, problem.limit, pages
         page = None if problem.block_table is None else page_size

@@ -28,7 +28,7 @@ def rotate_rows(
     sign: tl.tensor,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -38,31 +38,31 @@ def rotate_rows(
     batch, token = flat // length, flat % length
     of_q, k_head = head < Q_HEADS, head - Q_HEADS
     column = tl.arange(0, COLUMNS)[None, :]
-    valid = (flat < tokens)[:, None] & (column < HALF)  # [ROWS, COLUMNS]
+    valid = (flat < tokens)[:, None] & (column < PAIRS)  # [ROWS, COLUMNS]
 
     source = tl.where(of_q, q.data + _row(q, batch, token, head), k.data + _row(k, batch, token, k_head))
     source = tl.multiple_of(source, 16)[:, None] + column
     x = tl.load(source, valid).to(tl.float32)
-    y = tl.load(source + HALF, valid).to(tl.float32)
+    y = tl.load(source + PAIRS, valid).to(tl.float32)
     c = tl.load(cos.data + _row(cos, batch, token, 0 * head)[:, None] + column, valid).to(tl.float32)
     s = tl.load(sin.data + _row(sin, batch, token, 0 * head)[:, None] + column, valid).to(tl.float32) * sign
 
     wide = flat.to(tl.int64)
-    target = tl.where(of_q, q_out + (wide * Q_HEADS + head) * 2 * HALF, k_out + (wide * K_HEADS + k_head) * 2 * HALF)
+    target = tl.where(of_q, q_out + (wide * Q_HEADS + head) * 2 * PAIRS, k_out + (wide * K_HEADS + k_head) * 2 * PAIRS)
     target = tl.multiple_of(target, 16)[:, None] + column
     tl.store(target, x * c - y * s, valid)
-    tl.store(target + HALF, y * c + x * s, valid)
+    tl.store(target + PAIRS, y * c + x * s, valid)
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sign: float, q_out: Tensor, k_out: Tensor) -> None:
     batch, length, q_heads, dim = q.shape
-    k_heads, half = k.shape[2], dim // 2
-    columns = 1 << (half - 1).bit_length()
+    k_heads, pairs = k.shape[2], dim // 2
+    columns = 1 << (pairs - 1).bit_length()
     rows = TILE // columns
     blocks = -(-batch * length * (q_heads + k_heads) // rows)
     views = view(q), view(k), _table(cos), _table(sin)
     launch(
-        rotate_rows, blocks, *views, q_out, k_out, batch * length, length, sign, q_heads, k_heads, half, rows, columns
+        rotate_rows, blocks, *views, q_out, k_out, batch * length, length, sign, q_heads, k_heads, pairs, rows, columns
     )
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..common.arguments import View
-from ..common.softmax import LOG2E, NO_PEAK
+from ..common.softmax import LOG2E, NO_MAX
 from ..common.visibility import Batching, Sequence, Sizes, locate, reach, unmasked
 
 
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     token: tl.tensor  # [ROWS]
     head: tl.tensor  # [ROWS]
     valid: tl.tensor  # [ROWS]
-    lane: tl.tensor  # [ROWS], batch * heads + head
+    batch_head: tl.tensor  # [ROWS], batch * heads + head
     index: tl.tensor  # [ROWS], into the LSE
     begin: tl.tensor  # the tokens that the tile touches
     end: tl.tensor
@@ -55,10 +55,10 @@ class Keys(NamedTuple):
 
 
 class Running(NamedTuple):
-    """An online softmax: the keys so far weigh `total * 2 ** peak`, and `acc` is their weighted sum on that scale."""
+    """An online softmax: the keys so far weigh `row_sum * 2 ** row_max`, and `acc` is their output on that scale."""
 
-    peak: tl.tensor  # [ROWS]
-    total: tl.tensor  # [ROWS]
+    row_max: tl.tensor  # [ROWS]
+    row_sum: tl.tensor  # [ROWS]
     acc: tl.tensor  # [ROWS, V_DIM]
 
 
@@ -74,8 +74,10 @@ def query_tile(batching: Batching, sizes: Sizes, GROUP: tl.constexpr, ROWS: tl.c
     begin = sequence.queries.begin + tile * ROWS // GROUP
     end = tl.minimum(sequence.queries.begin + (tile * ROWS + ROWS - 1) // GROUP + 1, sequence.queries.end)
     start, stop = reach(sequence.keys, begin, end)
-    lane = sequence.batch.to(tl.int64) * sizes.heads * GROUP + head
-    return sequence, Rows(token, head, token < end, lane, lane * sizes.q_len + token, begin, end, start, stop, kv_head)
+    batch_head = sequence.batch.to(tl.int64) * sizes.heads * GROUP + head
+    return sequence, Rows(
+        token, head, token < end, batch_head, batch_head * sizes.q_len + token, begin, end, start, stop, kv_head
+    )
 
 
 @triton.jit
@@ -184,8 +186,8 @@ def dropout(x: tl.tensor, scoring: Scoring, row: tl.tensor, key: tl.tensor) -> t
 
 @triton.jit
 def no_keys(ROWS: tl.constexpr, V_DIM: tl.constexpr) -> Running:
-    peak = tl.full([ROWS], NO_PEAK, tl.float32)
-    return Running(peak, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, padded(V_DIM)], tl.float32))
+    row_max = tl.full([ROWS], NO_MAX, tl.float32)
+    return Running(row_max, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, padded(V_DIM)], tl.float32))
 
 
 @triton.jit
@@ -194,9 +196,9 @@ def accumulate(
 ) -> Running:
     """Adds a tile of keys, given its masked scores."""
     scale = scoring.scale * LOG2E
-    peak = tl.maximum(state.peak, tl.max(x, 1) * scale)
-    decay = tl.exp2(state.peak - peak)
-    p = tl.exp2(x * scale - peak[:, None])
-    total = state.total * decay + tl.sum(p, 1)
+    row_max = tl.maximum(state.row_max, tl.max(x, 1) * scale)
+    decay = tl.exp2(state.row_max - row_max)
+    p = tl.exp2(x * scale - row_max[:, None])
+    row_sum = state.row_sum * decay + tl.sum(p, 1)
     p = dropout(p, scoring, rows.index[:, None], keys[None, :])
-    return Running(peak, total, tl.dot(p.to(v.dtype), v, state.acc * decay[:, None], input_precision=PRECISION))
+    return Running(row_max, row_sum, tl.dot(p.to(v.dtype), v, state.acc * decay[:, None], input_precision=PRECISION))

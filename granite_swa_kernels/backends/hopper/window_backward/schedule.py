@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...common.softmax import LOG2E, NO_PEAK
+from ...common.softmax import LOG2E, NO_MAX
 from ...common.visibility import Sizes, locate, tile_count
 from .. import fold, registers, rings, tiles, transfers
 from ..compat import tma_load
@@ -90,7 +90,7 @@ def _load_step(inputs: gl.tuple, shared: Shared, call: Call, stop: Stop, n: gl.t
     row_lse = gl.load(lse + index, valid, 0.0)
     if dlse is not None:
         slot(shared.dlse, n).store(gl.load(dlse + index, valid, 0.0))
-    slot(shared.lse, n).store(gl.maximum(row_lse * LOG2E, NO_PEAK))
+    slot(shared.lse, n).store(gl.maximum(row_lse * LOG2E, NO_MAX))
     rings.arrive(full)
 
 
