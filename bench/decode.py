@@ -54,10 +54,10 @@ class DecodeWork:
             if implementation.name == "cuda":
                 importlib.import_module("tests.simulated_extension").install()
             with importlib.import_module("ptxsim").device("sm_90") as simulator:
-                fields = self._check(run(), pass_)
+                fields = self._check(run(), pass_, implementation)
             fields["blocks"] = math.prod(simulator.launches[0].grid)
             return fields | counts(simulator.launches, case.visible(pass_) * case.batch, case.work(pass_)[0])
-        fields = self._check(run(), pass_)
+        fields = self._check(run(), pass_, implementation)
         if pass_ == "call":
             return fields | timing.host_time(run, case.device, rounds)
         if case.device == "cpu":
@@ -97,7 +97,7 @@ class DecodeWork:
         lengths = torch.full((case.batch,), length, dtype=torch.int32, device=case.device)
         return lambda: attention_with_kvcache(q, caches[0], caches[1], lengths, self.sinks, **options)
 
-    def _check(self, out: Tensor, pass_: str) -> Fields:
+    def _check(self, out: Tensor, pass_: str, implementation: Implementation) -> Fields:
         """The last sequence, one key head at a time."""
         case, new = self.case, NEW_TOKENS[pass_]
         errors = {}
@@ -105,6 +105,7 @@ class DecodeWork:
             zip(*(x.chunk(case.model.kv_heads, at) for x, at in ((out, 2), (self.q, 2), (self.sinks, 0))), strict=True)
         ):
             k, v = (x[-1:, :, head, None] for x in (self.k, self.v))
-            found = oracle.errors({"out": result[-1:]}, q[-1:, :new], k, v, sinks, window=case.window, scale=case.scale)
+            inputs = q[-1:, :new], k, v, None if implementation.role == "bare" else sinks
+            found = oracle.errors({"out": result[-1:]}, *inputs, window=case.window, scale=case.scale)
             errors[f"out of key head {head}"] = found["out"]
         return verdict(errors, [] if out.isfinite().all() else ["out is not finite"])

@@ -1,5 +1,7 @@
 """The cases, their useful work, and the plan."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
@@ -81,7 +83,7 @@ def test_selectors_replace_axes():
 def test_decode_rows_are_checked_and_timed(window, layout, monkeypatch):
     work = DecodeWork(Case("cache", MODELS["3b"], layout, 2, 70, window, "cpu"))
     rows = [("auto", "step"), ("auto", "chunk"), ("auto", "call")]
-    rows += [("torch-cpu", "step"), ("transformers", "step")] if layout == "dense" else []
+    rows += [(name, "step") for name in ("torch-cpu", "torch-cpu-bare", "transformers") if layout == "dense"]
     assert [work.measure(IMPLEMENTATIONS[name], pass_, 1)["status"] for name, pass_ in rows] == ["ok"] * len(rows)
     assert work.case.work("step") == (
         4 * 2 * (window or 70) * 20 * 64,
@@ -89,3 +91,9 @@ def test_decode_rows_are_checked_and_timed(window, layout, monkeypatch):
     )
     monkeypatch.setattr("bench.decode.attention_with_kvcache", lambda q, *arguments, **options: q)
     assert work.measure(IMPLEMENTATIONS["auto"], "step", 1)["status"] == "wrong"
+
+
+@pytest.mark.parametrize(("name", "role"), [("torch-cpu", "bare"), ("torch-cpu-bare", "peer")])
+def test_a_decode_row_is_judged_by_the_function_that_its_role_names(name, role):
+    work = DecodeWork(Case("cache", MODELS["3b"], "dense", 2, 70, None, "cpu"))
+    assert work.measure(replace(IMPLEMENTATIONS[name], role=role), "step", 1)["status"] == "wrong"
