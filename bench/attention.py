@@ -1,15 +1,12 @@
 """Measures attention alone: one layer, or a model's stack of them."""
 
-import importlib
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import timing
+from . import simulator, timing
 from .cases import BACKWARD_PASSES, Case, Unsupported
 from .check import check
 from .implementations import Implementation
@@ -109,19 +106,9 @@ class AttentionWork:
 
     def _count(self, implementation: Implementation, pass_: str) -> Fields:
         """What the compiled sm_90 kernels do in the simulator. Work done by torch's own operators is not counted."""
-        with importlib.import_module("ptxsim").device("sm_90") as simulator:
+        with simulator.h100() as gpu:
             verdict = self._check(implementation, pass_)
             run = self._call(implementation, pass_, self.case.windows)
-            simulator.launches.clear()
+            gpu.launches.clear()
             run()
-        return verdict | counts(simulator.launches, self.case.tokens, self.case.work(pass_)[0])
-
-
-def counts(launches: Sequence[Any], tokens: int, useful_flops: int) -> Fields:
-    return {
-        "launches": len(launches),
-        "dram_per_token": sum(x.unique_read_bytes + x.unique_written_bytes for x in launches) // tokens,
-        "l2_per_token": sum(x.read_bytes + x.written_bytes + x.atomic_bytes for x in launches) // tokens,
-        "work_over_useful": round(sum(x.flops.total() for x in launches) / useful_flops, 2),
-        "spills": sum(x.spills for x in launches),
-    }
+        return verdict | simulator.counts(gpu.launches, self.case.tokens, self.case.work(pass_)[0])

@@ -4,7 +4,6 @@ Our rows append the new tokens and read their lengths on the device. A peer is h
 ones already among them.
 """
 
-import importlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,8 +16,7 @@ from torch import Tensor
 from granite_swa_kernels import attention_with_kvcache, oracle
 from granite_swa_kernels.backends import registry
 
-from . import timing
-from .attention import counts
+from . import simulator, timing
 from .cases import NEW_TOKENS, Case, Unsupported
 from .check import verdict
 from .implementations import Implementation
@@ -51,12 +49,10 @@ class DecodeWork:
     def measure(self, implementation: Implementation, pass_: str, rounds: int) -> Fields:
         case, run = self.case, self._call(implementation, pass_)
         if case.kind == "cache-count":
-            if implementation.name == "cuda":
-                importlib.import_module("tests.simulated_extension").install()
-            with importlib.import_module("ptxsim").device("sm_90") as simulator:
+            with simulator.h100(extension=implementation.name == "cuda") as gpu:
                 fields = self._check(run(), pass_, implementation)
-            fields["blocks"] = math.prod(simulator.launches[0].grid)
-            return fields | counts(simulator.launches, case.visible(pass_) * case.batch, case.work(pass_)[0])
+            fields["blocks"] = math.prod(gpu.launches[0].grid)
+            return fields | simulator.counts(gpu.launches, case.visible(pass_) * case.batch, case.work(pass_)[0])
         fields = self._check(run(), pass_, implementation)
         if pass_ == "call":
             return fields | timing.host_time(run, case.device, rounds)

@@ -1,78 +1,73 @@
-"""The plots of the docs. Only rows that passed their check are drawn."""
+"""The plot of the docs: our speed over the fastest peer's, across lengths and across windows."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from . import tables
-from .results import Row, grouped
+from .results import Row, fastest, grouped
 
-ROLE_COLOURS = {"ours": "#0f62fe", "peer": "#6f6f6f", "bare": "#c6c6c6"}
-ROLE_NAMES = {"ours": "granite_swa_kernels", "peer": "peer, with sinks", "bare": "peer's kernel alone, without sinks"}
-
-
-def headline(rows: Sequence[Row], device: str, path: Path) -> bool:
-    """Bars of throughput, each labelled with its time. Returns whether there was anything to draw."""
-    rows = [row for row in rows if row["suite"] == "headline" and row["status"] == "ok"]
-
-    def draw(axes: Any, group: list[Row]) -> None:
-        group.sort(key=lambda row: -row["us"])
-        for role, colour in ROLE_COLOURS.items():
-            if places := [i for i, row in enumerate(group) if row["role"] == role]:
-                bars = axes.barh(places, [group[i]["tflops"] for i in places], color=colour, label=ROLE_NAMES[role])
-                axes.bar_label(bars, [tables.duration(group[i]["us"]) for i in places], padding=3, fontsize=8)
-        axes.set_yticks(range(len(group)), [row["impl"] for row in group])
-        axes.set(title=f"{tables.label(group[0])}, {tables.pass_name(group[0])}", xlabel="useful TFLOP/s")
-        axes.margins(x=0.22)
-        axes.locator_params(axis="x", nbins=5)
-
-    return _panels(grouped(rows, ("model", "layout", "batch", "length", "window")), draw, device, path)
+COLOURS = {"inference": "#007d79", "forward": "#82b1ff", "both": "#0043ce"}
+Panel = tuple[str, list[Row], Callable[[Row], str]]  # a title, rows in order, and each row's place on the x axis
 
 
-def lengths(rows: Sequence[Row], device: str, path: Path) -> bool:
-    """Throughput against sequence length. Returns whether there was anything to draw."""
-    rows = [row for row in rows if row["kind"] == "time" and row["status"] == "ok" and row["role"] != "bare"]
-    rows = [row for row in rows if row["suite"] in ("headline", "lengths", "long") and row["layout"] == "dense"]
-    curves = grouped(rows, ("model", "window", "pass", "impl"))
-    rows = [row for curve in curves if len({row["length"] for row in curve}) > 1 for row in curve]
-    names = list(dict.fromkeys(row["impl"] for row in rows if row["impl"] != "auto"))
-    colours = {name: colormaps["tab10"](1 + i % 9) for i, name in enumerate(names)} | {"auto": ROLE_COLOURS["ours"]}
-
-    def draw(axes: Any, group: list[Row]) -> None:
-        for curve in grouped(group, ("impl",)):
-            name, points = curve[0]["impl"], sorted((row["length"], row["tflops"]) for row in curve)
-            style = {"linewidth": 2.5, "zorder": 3, "label": "ours (auto)"} if name == "auto" else {"label": name}
-            axes.plot(*zip(*points, strict=True), marker="o", markersize=4, color=colours[name], **style)
-        first, ticks = group[0], sorted({row["length"] for row in group})
-        window = f"window {first['window']}" if first["window"] else "full"
-        axes.set(title=f"{first['model']} {window}, {tables.pass_name(first)}", xlabel="length", xscale="log")
-        axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
-        axes.set(ylabel="useful TFLOP/s", ylim=(0, 1.08 * max(row["tflops"] for row in group)))
-        axes.minorticks_off()
-        axes.grid(alpha=0.3)
-
-    return _panels(grouped(rows, ("model", "window")), draw, device, path)
-
-
-def _panels(lines: list[list[Row]], draw: Callable[[Any, list[Row]], None], device: str, path: Path) -> bool:
-    """A line of panels for each group of rows, with a panel for each pass."""
-    if not lines:
+def ratios(rows: Sequence[Row], device: str, path: Path) -> bool:
+    """Returns whether there was anything to draw."""
+    rows = [row for row in rows if (row["kind"], row["model"], row["layout"]) == ("time", "2b", "dense")]
+    panels = _panels([row for row in rows if row["impl"] == "auto" and "vs_any" in row and row["pass"] in COLOURS])
+    if not panels:
         return False
-    grid = [grouped(line, ("pass",)) for line in lines]
-    columns = max(map(len, grid))
-    figure = Figure(figsize=(max(8, 4.6 * columns), 3.4 * len(grid) + 0.7), layout="constrained")
+    peers = sorted({peer["impl"] for group in grouped(rows) if (peer := fastest(group, "peer", "bare"))})
+    widths = [len({place(row) for row in group}) for _, group, place in panels]
+    figure = Figure(figsize=(max(8, sum(widths)), 4), layout="constrained")
+    line = figure.subplots(1, len(panels), sharey=True, width_ratios=widths, squeeze=False)[0]
     legend: dict[str, Any] = {}
-    for i, line in enumerate(grid):
-        for j, group in enumerate(line):
-            axes = figure.add_subplot(len(grid), columns, i * columns + j + 1)
-            draw(axes, group)
-            axes.spines[["top", "right"]].set_visible(False)
-            handles, labels = axes.get_legend_handles_labels()
-            legend |= dict(zip(labels, handles, strict=True))
-    figure.suptitle(f"{device}, {lines[0][0]['run']['dtype']} (higher is better)")
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=5, frameon=False)
+    for axes, panel in zip(line, panels, strict=True):
+        legend |= _draw(axes, *panel)
+    line[0].set_ylabel("fastest peer's time over ours")
+    figure.suptitle(f"{device}, against {', '.join(peers)}: above 1x, ours is faster")
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(legend), frameon=False)
     figure.savefig(path, dpi=90)
     return True
+
+
+def _panels(rows: list[Row]) -> list[Panel]:
+    """One for each window that ran at several shapes, and one for each shape that ran at more than two windows."""
+    rows.sort(key=lambda row: (row["window"] or math.inf, row["length"], row["batch"]))
+    panels: list[Panel] = []
+    for group in grouped(rows, ("window",)):
+        if len(set(map(_shape, group))) > 1:
+            panels.append((f"window {_window(group[0])}" if group[0]["window"] else "full", group, _shape))
+    for group in grouped(rows, ("batch", "length")):
+        if len(set(map(_window, group))) > 2:
+            panels.append((f"windows at {_shape(group[0])}", group, _window))
+    return panels
+
+
+def _draw(axes: Any, title: str, rows: list[Row], place: Callable[[Row], str]) -> dict[str, Any]:
+    """Bars that start at 1, so that a loss points down. Returns the legend's entries."""
+    places, passes, legend = list(dict.fromkeys(map(place, rows))), grouped(rows, ("pass",)), {}
+    width = 0.8 / len(passes)
+    for i, group in enumerate(passes):
+        x = [places.index(place(row)) - 0.4 + (i + 0.5) * width for row in group]
+        bars = axes.bar(x, [row["vs_any"] - 1 for row in group], width, bottom=1, color=COLOURS[group[0]["pass"]])
+        axes.bar_label(bars, [f"{row['vs_any']:.2f}" for row in group], padding=2, fontsize=8)
+        legend[tables.pass_name(group[0])] = bars
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(places)), places, fontsize=9)
+    axes.set_yscale("log", base=2)
+    axes.yaxis.set_major_formatter("{x:g}x")
+    axes.set(title=title, ymargin=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    return legend
+
+
+def _shape(row: Row) -> str:
+    return f"{row['batch']} x {row['length']:,}"
+
+
+def _window(row: Row) -> str:
+    return f"{row['window']:,}" if row["window"] else "full"

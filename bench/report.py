@@ -8,10 +8,10 @@ from . import tables
 from .results import Row, grouped
 
 BEGIN, END = "<!-- bench:begin -->", "<!-- bench:end -->"
-_IN_DETAIL = ("headline", "flash-api", "switches", "train", "generate", "generate-4k", "memory")
+_ON_PAGE = ("headline", "shapes", "batches", "stack", "training")
 LEGEND = (
-    '"vs peer" is the time of the fastest peer that computes the sinks, over the row\'s time: above 1, the row is '
-    'faster. "vs any" also counts kernels run without sinks (`-bare`). "Of floor" is the least time that the measured '
+    '"vs any" is the time of the fastest peer, with or without sinks, over the row\'s time: above 1, the row is '
+    'faster. "vs peer" counts only the peers that compute the sinks. "Of floor" is the least time that the measured '
     "ceilings allow, over the row's time."
 )
 
@@ -34,7 +34,7 @@ def write_docs(devices: dict[str, list[Row]], page: Path) -> None:
     _, found, after = rest.partition(END)
     if not found:
         raise ValueError(f"{page} needs the line {BEGIN} and, after it, the line {END}")
-    parts = [LEGEND, *(part for device, rows in devices.items() for part in _section(device, rows, page))]
+    parts = [part.replace("<", "&lt;") for device, rows in devices.items() for part in _section(device, rows, page)]
     page.write_text(before + "\n\n".join([BEGIN, *parts, END]) + after)
 
 
@@ -43,19 +43,7 @@ def _section(device: str, rows: Sequence[Row], page: Path) -> list[str]:
 
     parts = [f"### {device}", tables.provenance(rows)]
     slug = "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\(\w+\)", "", device).lower()))
-    for plot in (plots.headline, plots.lengths):
-        name = f"{page.stem}-{slug}-{plot.__name__}.png"
-        if plot(rows, device, page.with_name(name)):
-            parts.append(f"![Throughput on {device}: {plot.__name__}]({name})")
-    for suite in grouped(rows, ("suite",)):
-        parts.append(f"#### {tables.title(suite).capitalize()}")
-        if suite[0]["kind"].endswith("count"):
-            parts += ["From the compiled sm_90 kernels, run in a simulator on bfloat16 inputs.", tables.details(suite)]
-            continue
-        parts.append(tables.summary(suite))
-        if suite[0]["suite"] in _IN_DETAIL:
-            timed = [row for row in suite if row["status"] != "unsupported"]
-            parts += ["<details><summary>Every row</summary>", tables.details(timed or suite), "</details>"]
-    if problems := tables.problems(rows):
-        parts += ["#### Rows without a trusted figure", problems]
-    return parts
+    if plots.ratios(rows, device, plot := page.with_name(f"{page.stem}-{slug}.png")):
+        parts.append(f"![Speed against the fastest peer, across lengths and windows]({plot.name})")
+    shown = [row for row in rows if row["suite"] in _ON_PAGE and row["pass"] != "backward"]
+    return [*parts, tables.overview(shown)] if shown else parts

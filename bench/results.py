@@ -12,6 +12,7 @@ from .suites import SUITE_NAMES, Job
 
 Row = dict[str, Any]
 FORMAT = 1
+MOST_BYTES = 2**24  # The default set writes under 1 MB.
 # Rows that agree in these fields, on one device, did the same work.
 WORK = ("kind", "model", "layout", "batch", "length", "window", "pass")
 WITH_FLOOR = ("time", "stack", "rope", "cache", "model")
@@ -54,12 +55,16 @@ class Results:
 
 
 def load(paths: Sequence[Path]) -> dict[str, list[Row]]:
-    """Each device's rows with their derived figures. A later file replaces the rows that it measured again."""
+    """Each device's rows with their derived figures. A later file replaces the rows that it measured again.
+
+    A file that names another `method` than ours counts as another device, so that no ratio mixes two clocks.
+    """
     merged: dict[str, dict[tuple[Any, ...], Row]] = defaultdict(dict)
     for path in paths:
         run = _read(path)
+        device = ", ".join(filter(None, (run["hardware"]["name"], run.get("method"))))
         for row in run.pop("rows"):
-            rows, key = merged[run["hardware"]["name"]], (*(row[name] for name in WORK), row["impl"])
+            rows, key = merged[device], (*(row[name] for name in WORK), row["impl"])
             if row["status"] not in ("missing", "skipped") or key not in rows:
                 suite = rows.get(key, row)["suite"]
                 rows[key] = row | _rates(row, run.get("ceilings") or {}) | {"suite": suite, "run": run}
@@ -90,8 +95,8 @@ def fastest(group: Sequence[Row], *roles: str) -> Row | None:
 
 
 def _compare(group: list[Row]) -> None:
-    """`vs_peer` counts only peers that compute the sinks. `vs_any` adds the bare kernels, where any was measured."""
-    bests = {"vs_peer": fastest(group, "peer"), "vs_any": fastest(group, "bare") and fastest(group, "peer", "bare")}
+    """`vs_peer` counts only peers that compute the sinks. `vs_any` adds the bare kernels."""
+    bests = {"vs_peer": fastest(group, "peer"), "vs_any": fastest(group, "peer", "bare")}
     for row in group:
         if row["status"] == "ok" and "us" in row:
             row |= {name: best["us"] / row["us"] for name, best in bests.items() if best}
@@ -107,10 +112,12 @@ def _rates(row: Row, ceilings: dict[str, Any]) -> Row:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MOST_BYTES:
+        raise ValueError(f"{path} is too large for a results file: over {MOST_BYTES:,} bytes")
     try:
         run = json.loads(path.read_text())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from error
-    if not isinstance(run, dict) or run.get("format") != FORMAT:
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON that can be read: {error}") from error
+    if not isinstance(run, dict) or run.get("format") != FORMAT or not {"hardware", "rows"} <= run.keys():
         raise ValueError(f"{path} is not a results file of format {FORMAT}")
     return run

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .results import Row, fastest, grouped
+from .results import WORK, Row, fastest, grouped
 
 _CLOCKS = {"host": "time until a call returns", "first-call": "compiles included", "count": "counts, not timings"}
 _CLOCKS["cache-count"] = _CLOCKS["count"]
@@ -43,21 +43,32 @@ def details(rows: Sequence[Row]) -> str:
 
 
 def summary(rows: Sequence[Row]) -> str:
-    """One line for each case and pass of one suite: `auto`, or else our fastest backend, beside the fastest peer."""
+    """One line for each case and pass of one suite."""
     lines = []
     for group in grouped(rows):
-        ours = [row for row in group if row["role"] == "ours"]
-        row = (
-            next((row for row in ours if row["impl"] == "auto"), None) or fastest(ours, "ours") or next(iter(ours), {})
-        )
-        peer = fastest(group, "peer")
+        row = _ours(group)
         figures = _figures(row)
-        line = {"Case": label(group[0]), "Pass": pass_name(group[0])}
-        line["Ours"] = figures["Time"] if row.get("status") == "ok" else row.get("status", "")
+        line = {"Case": label(group[0]), "Pass": pass_name(group[0]), "Ours": _time(row)}
         line["Backend"] = "" if row.get("impl") == "auto" else row.get("impl", "")
         line |= {name: figures[name] for name in ("TFLOP/s", "GB/s", "Of floor", "Peak MB")}
-        line["Fastest peer"] = f"{duration(peer['us'])} {peer['impl']}" if peer else "none ran"
-        lines.append(line | {name: figures[name] for name in ("vs peer", "vs any")})
+        line["Fastest peer"] = _fastest_peer(group)
+        lines.append(line | {name: figures[name] for name in ("vs any", "vs peer")})
+    return _table(lines)
+
+
+def overview(rows: Sequence[Row]) -> str:
+    """One line for each case, with its passes side by side and the losses in bold."""
+    lines = []
+    for case in grouped(rows, WORK[:-1]):
+        line = {"Case": label(case[0]) + (", all layers" if case[0]["kind"] == "stack" else "")}
+        for first, *_ in grouped(rows, ("pass",)):
+            group, name = [row for row in case if row["pass"] == first["pass"]], pass_name(first)
+            row = _ours(group)
+            ratio = _figures(row)["vs any"]
+            line[name.capitalize()] = _time(row)
+            line[f"Peer, {name}"] = _fastest_peer(group) if group else ""
+            line[f"Ratio, {name}"] = f"**{ratio}**" if ratio.startswith("0.") else ratio
+        lines.append(line | {"Note": next(filter(None, map(_note, (x for x in case if x["role"] == "ours"))), "")})
     return _table(lines)
 
 
@@ -83,18 +94,27 @@ def provenance(rows: Sequence[Row]) -> str:
     for run in {id(row["run"]): row["run"] for row in rows}.values():
         hardware = ", ".join(f"{name} {value}" for name, value in run["hardware"].items() if name != "name")
         versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-        ceilings = run.get("ceilings") or {}
-        measured = (
-            f"copy {_number(ceilings['gb_per_s'])} GB/s, matmul {_number(ceilings['tflops'])} TFLOP/s"
-            if "tflops" in ceilings
-            else "not measured"
-        )
-        cut = f" The budget ended before {run['not_run']} rows." if run.get("not_run") else ""
-        lines.append(
-            f"- `{run['command']}`, {run['date'][:10]}, commit {run['commit']}, {run['dtype']}. {hardware}; "
-            f"{versions}. Ceilings: {measured}.{cut}"
-        )
+        origin = f"`{run['command']}`" if "command" in run else run["source"]
+        line = f"- {origin}, {run['date'][:10]}, commit {run['commit']}, {run['dtype']}. {hardware}; {versions}."
+        if "tflops" in (rate := run.get("ceilings") or {}):
+            line += f" Ceilings: copy {_number(rate['gb_per_s'])} GB/s, matmul {_number(rate['tflops'])} TFLOP/s."
+        lines.append(line + (f" The budget ended before {run['not_run']} rows." if run.get("not_run") else ""))
     return "\n".join(lines)
+
+
+def _ours(group: Sequence[Row]) -> Row:
+    """`auto`, or else our fastest backend."""
+    ours = [row for row in group if row["role"] == "ours"]
+    return next((row for row in ours if row["impl"] == "auto"), None) or fastest(ours, "ours") or next(iter(ours), {})
+
+
+def _time(row: Row) -> str:
+    return duration(row["us"]) if row.get("status") == "ok" else row.get("status", "")
+
+
+def _fastest_peer(group: Sequence[Row]) -> str:
+    peer = fastest(group, "peer", "bare")
+    return f"{duration(peer['us'])} {peer['impl']}" if peer else "none ran"
 
 
 def _figures(row: Row) -> dict[str, str]:
@@ -108,8 +128,8 @@ def _figures(row: Row) -> dict[str, str]:
         "GB/s": shown("gb_per_s"),
         "Of floor": shown("of_floor", "{:.0%}"),
         "Peak MB": shown("peak_mb", "{:,.0f}"),
-        "vs peer": shown("vs_peer", "{:.2f}x"),
         "vs any": shown("vs_any", "{:.2f}x"),
+        "vs peer": shown("vs_peer", "{:.2f}x"),
     }
 
 
@@ -128,7 +148,7 @@ def _counts(row: Row) -> dict[str, str]:
 def _note(row: Row) -> str:
     if row["status"] != "ok":
         return f"{row['status']}: {row['note']}".replace("|", "/")
-    return "includes waiting for the host" if row.get("host_bound") else ""
+    return "includes waiting for the host" if row.get("host_bound") else row.get("note", "")
 
 
 def _number(value: float) -> str:

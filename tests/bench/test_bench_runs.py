@@ -1,15 +1,19 @@
 """A run survives its failures, and its file becomes tables and plots."""
 
+import importlib
 import json
 import os
+import sys
 import time
 from functools import partial
+from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from bench import machine, report, results, runner, worker
-from bench.__main__ import main
+from bench import machine, report, results, runner, simulator, tables, worker
+from bench.__main__ import ROOT, main
 from bench.cases import MODELS, Case, Unsupported
 from bench.implementations import Implementation
 from bench.process import Process
@@ -117,8 +121,9 @@ def test_a_spent_budget_leaves_a_valid_file(monkeypatch, tmp_path):
     assert (run["rows"], run["not_run"]) == ([], 2)
 
 
-def write(path, outcomes, lengths=(8192,)):
-    run = results.Results(path, hardware={"name": "A GPU"}, ceilings={"gb_per_s": 3000, "tflops": 800}, **HEADER)
+def write(path, outcomes, lengths=(8192,), **header):
+    header = HEADER | {"hardware": {"name": "A GPU"}, "ceilings": {"gb_per_s": 3000, "tflops": 800}} | header
+    run = results.Results(path, **header)
     for length in lengths:
         planned = job(outcomes, length, "headline" if length == 8192 else "lengths")
         for implementation, pass_ in planned.rows[::2]:
@@ -140,17 +145,54 @@ def test_ratios_and_merging(tmp_path):
     assert "vs_peer" not in rows["cheat"]
 
 
+def test_another_method_is_never_mixed_into_a_ratio(tmp_path):
+    files = [
+        write(tmp_path / "a.json", {"auto": ("ok", 200), "alone": ("ok", 300)}),
+        write(tmp_path / "b.json", {"auto": ("ok", 100), "alone": ("ok", 400)}, method="replays"),
+    ]
+    ratios = {device: rows[0]["vs_any"] for device, rows in results.load(files).items()}
+    assert ratios == {"A GPU": 1.5, "A GPU, replays": 4}
+
+
 def test_report_rewrites_only_its_section(tmp_path):
     pytest.importorskip("matplotlib")
     page = tmp_path / "performance.md"
     page.write_text(f"before\n{report.BEGIN}\nstale\n{report.END}\nafter\n")
-    file = write(tmp_path / "a.json", {"auto": ("ok", 200), "peer": ("ok", 400), "x": ("failed", 0)}, (8192, 256))
+    outcomes = {"auto": ("ok", 200), "peer": ("ok", 400), "alone": ("ok", 100), "x": ("failed", 0)}
+    file = write(tmp_path / "a.json", outcomes, (8192, 256), commit=report.END)
     assert main(["report", str(file), "--page", str(page)]) == 0
     text = page.read_text()
     assert text.startswith(f"before\n{report.BEGIN}\n")
-    assert text.endswith(f"{report.END}\nafter\n")
-    assert ("stale" in text, "2.00x" in text, "failed: why" in text) == (False, True, True)
-    assert [plot.name in text for plot in tmp_path.glob("*.png")] == [True, True]
+    assert text.partition(report.END)[2] == "\nafter\n"
+    assert ("stale" in text, "100 us alone" in text, "**0.50x**" in text) == (False, True, True)
+    assert [plot.name in text for plot in tmp_path.glob("*.png")] == [True]
+
+
+def test_the_docs_say_what_the_results_hold(tmp_path):
+    pytest.importorskip("matplotlib")
+    page, text = tmp_path / "performance.md", (ROOT / "docs" / "performance.md").read_text()
+    page.write_text(text)
+    devices = results.load([ROOT / "bench" / "results" / f"h100-{name}.json" for name in ("peers", "replays")])
+    report.write_docs(devices, page)
+    assert page.read_text() == text
+    rows = devices["NVIDIA H100 80GB HBM3"]
+    window, full = (x["vs_any"] for x in rows if (x["suite"], x["pass"], x["impl"]) == ("headline", "both", "auto"))
+    readme = (ROOT / "README.md").read_text()
+    assert (f"| {window:.1f}x |" in readme, f"({full:.2f}x) |" in readme) == (True, True)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "bench" / "results").glob("*.json")), ids=lambda path: path.name)
+def test_every_row_of_a_stored_result_is_printed(path, capsys):
+    assert main(["report", "--print", str(path)]) == 0
+    text = capsys.readouterr().out
+    assert all(tables.duration(row["us"]) in text for row in json.loads(path.read_text())["rows"] if "us" in row)
+
+
+def test_counts_find_the_simulator_by_themselves(monkeypatch):
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if "ptxsim" not in folder])
+    monkeypatch.delitem(sys.modules, "ptxsim", raising=False)
+    monkeypatch.setattr(importlib, "import_module", lambda name: SimpleNamespace(device=lambda _: find_spec(name)))
+    assert simulator.h100().origin == str(ROOT / "tools" / "ptxsim" / "ptxsim" / "__init__.py")
 
 
 @pytest.mark.parametrize(
@@ -161,12 +203,17 @@ def test_report_rewrites_only_its_section(tmp_path):
         ("--suite train --pass forward", "leave no row"),
         ("report {tmp}/absent.json", "absent.json"),
         ("report {tmp}/page.md", "is not JSON"),
+        ("report {tmp}/deep.json", "is not JSON"),
+        ("report {tmp}/large.json", "too large"),
         ("report {tmp}/a.json --page {tmp}/page.md", "needs the line"),
     ],
 )
 def test_bad_input(arguments, message, tmp_path, capsys):
     write(tmp_path / "a.json", {"auto": ("ok", 200)})
     (tmp_path / "page.md").write_text("no markers")
+    (tmp_path / "deep.json").write_text("[" * 10**6)
+    (tmp_path / "large.json").touch()
+    os.truncate(tmp_path / "large.json", results.MOST_BYTES + 1)
     with pytest.raises(SystemExit):
         main([word.format(tmp=tmp_path) for word in arguments.split()])
     assert message in capsys.readouterr().err
