@@ -68,7 +68,7 @@ def test_window_layer(kernel_backend, simulator):
     assert_clean(forward + backward)
 
 
-def test_hopper_window_layer_with_stretches_as_long_as_the_headline_shapes(simulator):
+def test_hopper_window_layer_with_ranges_as_long_as_the_headline_shapes(simulator):
     """Four blocks share 4,096 tokens of one key head. DRAM cannot move more than L2 does, whatever the cache keeps."""
     forward, backward, product = launches(simulator, "hopper", 128, TOKENS * KV_HEADS, (HEADS // KV_HEADS, 1))
     assert l2(forward) <= 18_000

@@ -122,7 +122,7 @@ def test_window_gradients_do_not_depend_on_the_number_of_blocks(simulate, device
 
 @pytest.mark.parametrize(("group", "dim"), [(1, 128), (2, 64), (3, 128), (8, 64)])
 def test_window_groups_pair_their_heads(hopper, device, group, dim):
-    """Odd groups have a head without a partner, and an odd number of pairs puts both halves of a stop in one step."""
+    """Odd groups have a head without a partner, and an odd number of pairs puts both subtiles in one step."""
     random_call(device, torch.float16, (1, 301), heads=(2 * group, 2), dim=dim, window=128).verify("hopper")
 
 

@@ -17,7 +17,7 @@ def shuffle_columns(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rows(heads: tl.tensor, q_len: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This block's batch, head and tokens, and their lane, `batch * heads + head`."""
+    """This block's batch, head and tokens, and `batch * heads + head`."""
     head, tile = tl.program_id(0) % heads, tl.program_id(0) // heads
     batch = (tile // tl.cdiv(q_len, BLOCK)).to(tl.int64)
     token = tile % tl.cdiv(q_len, BLOCK) * BLOCK + tl.arange(0, BLOCK)
@@ -43,8 +43,8 @@ def begin_dq(
     DIM: tl.constexpr,
 ) -> None:
     """Writes each query's base-2 LSE and delta, and zeroes its sum."""
-    batch, head, token, lane = _rows(heads, q_len)
-    index = lane * q_len + token
+    batch, head, token, batch_head = _rows(heads, q_len)
+    index = batch_head * q_len + token
     valid = token < q_len
     out_tile = tl.load(_pointers(out, batch, head, token, DIM), valid[:, None]).to(tl.float32)
     dout_tile = tl.load(_pointers(dout, batch, head, token, DIM), valid[:, None]).to(tl.float32)
@@ -52,7 +52,9 @@ def begin_dq(
     if dlse is not None:
         delta -= tl.load(dlse + index, valid)
     row_lse = tl.maximum(tl.load(lse + index, valid) * LOG2E, NO_MAX)
-    tl.store(statistics(stats, lane, token, q_len)[:, None] + tl.arange(0, 2), tl.join(row_lse, delta), valid[:, None])
+    tl.store(
+        statistics(stats, batch_head, token, q_len)[:, None] + tl.arange(0, 2), tl.join(row_lse, delta), valid[:, None]
+    )
     tl.store(dq_sum + index[:, None] * DIM + tl.arange(0, DIM), 0.0, valid[:, None])
 
 
@@ -60,8 +62,8 @@ def begin_dq(
 def end_dq(
     dq_sum: tl.tensor, dq: View, scale: tl.tensor, heads: tl.tensor, q_len: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    batch, head, token, lane = _rows(heads, q_len)
-    index = lane * q_len + token
+    batch, head, token, batch_head = _rows(heads, q_len)
+    index = batch_head * q_len + token
     valid = (token < q_len)[:, None]
     tile = tl.load(dq_sum + index[:, None] * DIM + tl.arange(0, DIM), valid)
     tl.store(_pointers(dq, batch, head, token, DIM), shuffle_columns(tile * scale), valid)

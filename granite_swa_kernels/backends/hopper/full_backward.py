@@ -25,26 +25,22 @@ from ..common.visibility import (
     tile_count,
     unmasked,
 )
-from . import registers, rings, tiles, transfers
+from . import pipelines, registers, tiles, transfers
 from .compat import tma_add, tma_load
 from .dq_sum import shuffle_columns
-from .rings import Queue, Ring, slot
+from .pipelines import K, Pipeline, Queue, buffer, buffers
 from .tiles import ROWS, Call, Run
 from .transfers import Array
+
+Q, DOUT, STATS = (gl.constexpr(i) for i in range(3))  # the buffers of `Shared.rows`
 
 
 class Shared(NamedTuple):
     queue: Queue
-    key_ring: Ring  # one slot for each consumer
-    q_ring: Ring
-    ds_ring: Ring
-    k: gl.shared_memory_descriptor
-    v: gl.shared_memory_descriptor
-    q: gl.shared_memory_descriptor
-    dout: gl.shared_memory_descriptor
-    stats: gl.shared_memory_descriptor  # [stages, ROWS * 2]: each query's base-2 LSE and delta
-    ds: gl.shared_memory_descriptor  # [stages * 2, keys, ROWS]
-    staging: gl.shared_memory_descriptor
+    kv: Pipeline  # K and V, each [keys, DIM]; one stage for each consumer
+    rows: Pipeline  # q and dO, each [ROWS, DIM], and [1, 2 * ROWS] of each query's base-2 LSE and delta
+    ds: Pipeline  # two buffers [keys, ROWS] a stage, one from each consumer
+    staging: gl.shared_memory_descriptor  # [consumers, ROWS, 64], for dQ
 
 
 class Work(NamedTuple):
@@ -60,7 +56,7 @@ class Work(NamedTuple):
 
 @gluon.jit
 def _parts(apart: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
-    """The number of work items that share a head group."""
+    """The number of work items that share a head group. Each warpgroup works it out, as in `tiles.sizes_of`."""
     return gl.where(registers.here(apart) != 0, GROUP, 1)
 
 
@@ -98,11 +94,13 @@ def _queries(work: Work, step: gl.tensor, GROUP: gl.constexpr) -> Run:
 
 
 @gluon.jit
-def _load_keys(k: Array, v: Array, shared: Shared, call: Call, work: Work, done: gl.tensor, HALF: gl.constexpr) -> None:
-    n = 2 * done + HALF
-    run = Run(work.sequence.batch, work.kv_head, work.first + HALF * ROWS)
-    buffers, full = (slot(shared.k, n), slot(shared.v, n)), rings.acquire(shared.key_ring, n)
-    transfers.load_only((k.descriptor, v.descriptor), (k.view, v.view), buffers, run, full, call, work.sequence, True)
+def _load_keys(
+    k: Array, v: Array, shared: Shared, call: Call, work: Work, done: gl.tensor, WHICH: gl.constexpr
+) -> None:
+    n = 2 * done + WHICH
+    run = Run(work.sequence.batch, work.kv_head, work.first + WHICH * ROWS)
+    stage, full = buffers(shared.kv, n), pipelines.acquire(shared.kv, n)
+    transfers.load_only((k.descriptor, v.descriptor), (k.view, v.view), stage, run, full, call, work.sequence, True)
 
 
 @gluon.jit
@@ -125,17 +123,17 @@ def _produce(
         for step in range(gl.maximum(work.steps, 1)):
             if step < work.steps:
                 run = _queries(work, step, GROUP)
-                full = rings.acquire(shared.q_ring, n + step)
-                buffers = slot(shared.q, n + step), slot(shared.dout, n + step)
+                full = pipelines.acquire(shared.rows, n + step)
+                stage = buffer(shared.rows, n + step, Q), buffer(shared.rows, n + step, DOUT)
                 descriptors, views = (q.descriptor, dout.descriptor), (q.view, dout.view)
-                transfers.load_only(descriptors, views, buffers, run, full, call, work.sequence, False, MORE)
-                at = [tiles.lane_of(call, run, GROUP).to(gl.int32), 2 * run.first]
-                tma_load(stats, at, full, slot(shared.stats, n + step))
+                transfers.load_only(descriptors, views, stage, run, full, call, work.sequence, False, MORE)
+                at = [tiles.batch_head(call, run, GROUP).to(gl.int32), 2 * run.first]
+                tma_load(stats, at, full, buffer(shared.rows, n + step, STATS))
             if step == 0:  # the second consumer is the last to let go of its keys, and the first need not wait for it
                 _load_keys(k, v, shared, call, work, done, 1)
         n += work.steps
         done += 1
-        item = registers.uniform(rings.draw(shared.queue, done))
+        item = registers.uniform(pipelines.draw(shared.queue, done))  # as in `receive`
     registers.leave()
 
 
@@ -158,28 +156,28 @@ def _add_dq(
     n: gl.tensor,
     done: gl.tensor,
     GROUP: gl.constexpr,
-    HALF: gl.constexpr,
+    WHICH: gl.constexpr,
 ) -> None:
     """Adds 64 columns of step `n`'s dQ, over the keys of both consumers. With head dim 64 they take turns."""
-    SPLIT: gl.constexpr = shared.k.shape[2] > 64
-    COLUMN: gl.constexpr = 64 * HALF if SPLIT else 0
-    if SPLIT or n & 1 == HALF:
-        rings.wait(shared.ds_ring, n)
-        acc, done = tiles.zeros(64), registers.uniform(done)
-        for half in gl.static_range(2):
-            ds = slot(shared.ds, 2 * n + half).permute((1, 0))
-            k = slot(shared.k, 2 * done + half).slice(COLUMN, 64, 1)
-            acc = hopper.warpgroup_mma(ds, k, acc, use_acc=half > 0, is_async=True)
+    SPLIT: gl.constexpr = shared.kv.buffers[K].shape[2] > 64
+    COLUMN: gl.constexpr = 64 * WHICH if SPLIT else 0
+    if SPLIT or n & 1 == WHICH:
+        pipelines.wait(shared.ds, n)
+        acc, done = tiles.zeros(64), registers.uniform(done)  # or K's addresses are kept across the steps
+        for consumer in gl.static_range(2):
+            ds = buffer(shared.ds, 2 * n + consumer).permute((1, 0))
+            k = buffer(shared.kv, 2 * done + consumer, K).slice(COLUMN, 64, 1)
+            acc = hopper.warpgroup_mma(ds, k, acc, use_acc=consumer > 0, is_async=True)
         acc = hopper.warpgroup_mma_wait(0, deps=[acc])
-        rings.release(shared.ds_ring, n)
+        pipelines.release(shared.ds, n)
         run = _queries(work, step, GROUP)
         if call.batching.cu_q is not None:  # a neighbour's rows have no weight, but a NaN key would still reach them
             own = work.sequence.queries
             if (run.first < own.begin) | (run.first + ROWS > own.end):
                 row = run.first + tiles.rows_of(64)[:, None]
                 acc = gl.where((row >= own.begin) & (row < own.end), acc, 0.0)
-        transfers.stage(shared.staging.index(HALF), shuffle_columns(acc))
-        tma_add(dq, [run.batch, run.head, run.first, COLUMN], shared.staging.index(HALF))
+        transfers.stage(shared.staging.index(WHICH), shuffle_columns(acc))
+        tma_add(dq, [run.batch, run.head, run.first, COLUMN], shared.staging.index(WHICH))
 
 
 @gluon.jit
@@ -191,37 +189,38 @@ def _consume(
     call: Call,
     apart: gl.tensor,
     GROUP: gl.constexpr,
-    HALF: gl.constexpr,
+    WHICH: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    DIM: gl.constexpr = shared.k.shape[2]
+    DIM: gl.constexpr = shared.kv.buffers[K].shape[2]
     item, done, n = registers.block_index(), 0, 0
+    # dK and dV leave no registers for addresses or masks that are hoisted from the loops: hence no LICM, and `uniform`.
     while tl.condition(item < _item_count(call, apart, GROUP), disable_licm=True):
         work = _work(call, apart, item, GROUP)
-        sequence, first = work.sequence, work.first + HALF * ROWS
+        sequence, first = work.sequence, work.first + WHICH * ROWS
         begin, end = seen_keys(sequence)
         ragged = (first < begin) | (first + ROWS > end) | sequence.holes
-        dk_tile, dv_tile = tiles.zeros(DIM), tiles.zeros(DIM)
-        rings.wait(shared.key_ring, 2 * done + HALF)
+        dk_tile, dv_tile = tiles.zeros(DIM), tiles.zeros(DIM)  # [keys, DIM]
+        pipelines.wait(shared.kv, 2 * done + WHICH)
         for step in tl.range(work.steps, disable_licm=True):
             n = registers.uniform(n)
             token = _queries(work, step, GROUP).first
-            rings.wait(shared.q_ring, n)
-            own = registers.uniform(2 * done + HALF)
-            k, v = slot(shared.k, own), slot(shared.v, own)
-            q, dout = slot(shared.q, n), slot(shared.dout, n)
+            pipelines.wait(shared.rows, n)
+            own = registers.uniform(2 * done + WHICH)
+            k, v = buffers(shared.kv, own)
+            q, dout = buffer(shared.rows, n, Q), buffer(shared.rows, n, DOUT)
             scores = tiles.start_scores(k, q)
             products = tiles.start_scores(v, dout)
             x = hopper.warpgroup_mma_wait(1, deps=[scores])  # [keys, queries]
             if ragged | on_edge(sequence.queries, first, first + ROWS, token, ROWS):
-                keys = first + registers.zero_from(n) + tiles.rows_of(ROWS)
+                keys = first + registers.zero_from(n) + tiles.rows_of(ROWS)  # or the key mask is hoisted
                 shown = unmasked(call.batching, call.sizes, sequence, keys, (keys >= begin) & (keys < end))
                 x = restrict(x, sequence.queries, keys[:, None], token, tiles.columns_of(ROWS)[None, :], shown[:, None])
-            p = gl.exp2(x * tiles.base2_scale(call) - _statistics(slot(shared.stats, n))[0])
+            p = gl.exp2(x * tiles.base2_scale(call) - _statistics(buffer(shared.rows, n, STATS))[0])
             if OVERLAP:
                 dv_sum = hopper.warpgroup_mma(tiles.as_operand(p, q), dout, dv_tile, is_async=True)
             dp = hopper.warpgroup_mma_wait(1 if OVERLAP else 0, deps=[products])
-            delta = _statistics(slot(shared.stats, n))[1]
+            delta = _statistics(buffer(shared.rows, n, STATS))[1]
             if call.batching.cu_q is not None:  # the rows of a neighbour come with its delta, which may be NaN
                 own_rows, column = sequence.queries, tiles.columns_of(ROWS)[None, :]
                 if (token < own_rows.begin) | (token + ROWS > own_rows.end):
@@ -232,25 +231,25 @@ def _consume(
             if not OVERLAP:
                 dv_sum = hopper.warpgroup_mma(tiles.as_operand(p, q), dout, dv_tile, is_async=True)
             dk_sum = hopper.warpgroup_mma(tiles.as_operand(ds, q), q, dk_tile, is_async=True)
-            full = rings.acquire(shared.ds_ring, n)
-            slot(shared.ds, 2 * n + HALF).store(ds)
+            full = pipelines.acquire(shared.ds, n)
+            buffer(shared.ds, 2 * n + WHICH).store(ds)
             hopper.fence_async_shared()
-            rings.arrive(full)
+            pipelines.arrive(full)
             dv_tile, dk_tile = hopper.warpgroup_mma_wait(0, deps=[dv_sum, dk_sum])
-            rings.release(shared.q_ring, n)
+            pipelines.release(shared.rows, n)
             if step > 0:  # a step late, so that neither consumer waits for the other
-                _add_dq(dq, shared, call, work, step - 1, n - 1, done, GROUP, HALF)
+                _add_dq(dq, shared, call, work, step - 1, n - 1, done, GROUP, WHICH)
             n += 1
         if work.blocks > 0:
-            _add_dq(dq, shared, call, work, work.steps - 1, n - 1, done, GROUP, HALF)
-        rings.wait(shared.key_ring, 2 * done + 1 - HALF)
-        rings.release(shared.key_ring, 2 * done + 1 - HALF)
-        rings.release(shared.key_ring, 2 * done + HALF)
+            _add_dq(dq, shared, call, work, work.steps - 1, n - 1, done, GROUP, WHICH)
+        pipelines.wait(shared.kv, 2 * done + 1 - WHICH)
+        pipelines.release(shared.kv, 2 * done + 1 - WHICH)
+        pipelines.release(shared.kv, 2 * done + WHICH)
         run = Run(sequence.batch, work.head // (GROUP // _parts(apart, GROUP)), first)
         transfers.store_directly(dv_view, dv_tile, run, sequence.k_end)
         transfers.store_directly(dk_view, dk_tile * call.scale, run, sequence.k_end)
         done += 1
-        item = registers.uniform(rings.receive(shared.queue, done))
+        item = pipelines.receive(shared.queue, done)
     registers.leave()
 
 
@@ -290,17 +289,14 @@ def full_backward(
     gl.static_assert(DS_STAGES >= 2, "dQ runs a step behind dS")
     ds = gl.allocate_shared_memory(q_descriptor.dtype, [2 * DS_STAGES, ROWS, ROWS], gl.NVMMASharedLayout(128, 16))
     staging = tiles.new_tiles(dq_descriptor, 2)
+    kv = tiles.new_tiles(k_descriptor, 2), tiles.new_tiles(v_descriptor, 2)
+    rows: gl.tuple = tiles.new_tiles(q_descriptor, STAGES), tiles.new_tiles(dout_descriptor, STAGES)
+    rows += (gl.allocate_shared_memory(gl.float32, [STAGES, 1, 2 * ROWS], stats.layout),)
     shared = Shared(
-        rings.new_queue(counter, 2),
-        rings.new_ring(2, 1, 2),
-        rings.new_ring(STAGES, 1, 2),
-        rings.new_ring(DS_STAGES, 2, k_descriptor.block_shape[3] // 64),
-        tiles.new_tiles(k_descriptor, 2),
-        tiles.new_tiles(v_descriptor, 2),
-        tiles.new_tiles(q_descriptor, STAGES),
-        tiles.new_tiles(dout_descriptor, STAGES),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 1, 2 * ROWS], stats.layout),
-        ds,
+        pipelines.new_queue(counter, 2),
+        pipelines.new(2, 1, 2, kv),
+        pipelines.new(STAGES, 1, 2, rows),
+        pipelines.new(DS_STAGES, 2, k_descriptor.block_shape[3] // 64, (ds,)),
         staging,
     )
     gl.warp_specialize(

@@ -13,22 +13,19 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..common.arguments import SIZES, View
 from ..common.softmax import NO_MAX, load_sinks
 from ..common.visibility import Batching, Sequence, Sizes, locate, reach, tile_count
-from . import registers, rings, tiles, transfers
+from . import pipelines, registers, tiles, transfers
 from .compat import SHARES_OPERANDS
-from .rings import Queue, Ring, slot
+from .pipelines import Pipeline, Queue, buffer, buffers
 from .tiles import ROWS, Call, Run
 from .transfers import Array
 
 
 class Shared(NamedTuple):
     queue: Queue
-    q_ring: Ring  # the consumers take turns
-    k_ring: Ring
-    v_ring: Ring
-    q: gl.shared_memory_descriptor
-    k: gl.shared_memory_descriptor
-    v: gl.shared_memory_descriptor
-    staging: gl.shared_memory_descriptor
+    q: Pipeline  # [ROWS, DIM]; the consumers take turns
+    k: Pipeline  # [KEYS, DIM]
+    v: Pipeline  # [KEYS, DIM]
+    staging: gl.shared_memory_descriptor  # [CONSUMERS, ROWS, DIM]
 
 
 class Work(NamedTuple):
@@ -48,7 +45,7 @@ def _item_count(shared: Shared, call: Call, GROUP: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _work(shared: Shared, call: Call, item: gl.tensor, GROUP: gl.constexpr) -> Work:
     """One sequence at a time, so that its K and V stay in L2, and within it the longest rows first."""
-    KEYS: gl.constexpr = shared.k.shape[1]
+    KEYS: gl.constexpr = shared.k.buffers[0].shape[1]
     TILE: gl.constexpr = shared.staging.shape[0] * ROWS
     item = _item_count(shared, call, GROUP) - 1 - item
     sizes = tiles.sizes_of(call)
@@ -66,35 +63,35 @@ def _work(shared: Shared, call: Call, item: gl.tensor, GROUP: gl.constexpr) -> W
 def _produce(
     q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: Array, shared: Shared, call: Call, GROUP: gl.constexpr
 ) -> None:
-    KEYS: gl.constexpr = shared.k.shape[1]
+    KEYS: gl.constexpr = shared.k.buffers[0].shape[1]
     CONSUMERS: gl.constexpr = shared.staging.shape[0]
     item, done, n = registers.block_index(), 0, 0
     while item < _item_count(shared, call, GROUP):
         work = _work(shared, call, item, GROUP)
         for which in gl.static_range(CONSUMERS):
-            full = rings.acquire(shared.q_ring, CONSUMERS * done + which)
+            full = pipelines.acquire(shared.q, CONSUMERS * done + which)
             run = Run(work.sequence.batch, work.head, work.begin + which * ROWS)
-            transfers.load((q,), (slot(shared.q, CONSUMERS * done + which),), run, full)
+            transfers.load((q,), buffers(shared.q, CONSUMERS * done + which), run, full)
         for step in range(work.steps + 1):  # K runs one tile ahead of V, as the consumers use them
             if step < work.steps:  # NaN in a hidden key's K does not survive the mask
                 keys = Run(work.sequence.batch, work.head // GROUP, work.start + step * KEYS)
-                transfers.load((k,), (slot(shared.k, n + step),), keys, rings.acquire(shared.k_ring, n + step))
+                transfers.load((k,), buffers(shared.k, n + step), keys, pipelines.acquire(shared.k, n + step))
             if step > 0:
                 keys = Run(work.sequence.batch, work.head // GROUP, work.start + (step - 1) * KEYS)
-                v_full = rings.acquire(shared.v_ring, n + step - 1)
+                v_full = pipelines.acquire(shared.v, n + step - 1)
                 transfers.load_only(
-                    (v.descriptor,), (v.view,), (slot(shared.v, n + step - 1),), keys, v_full, call, work.sequence, True
+                    (v.descriptor,), (v.view,), buffers(shared.v, n + step - 1), keys, v_full, call, work.sequence, True
                 )
         n += work.steps
         done += 1
-        item = rings.draw(shared.queue, done)
+        item = pipelines.draw(shared.queue, done)
     registers.leave()
 
 
 @gluon.jit
-def _softmax(x: gl.tensor, peak: gl.tensor, scale: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    peak = gl.maximum(peak, gl.max(x, 1) * scale)
-    return gl.exp2(x * scale - peak[:, None]), peak
+def _softmax(x: gl.tensor, row_max: gl.tensor, scale: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    row_max = gl.maximum(row_max, gl.max(x, 1) * scale)
+    return gl.exp2(x * scale - row_max[:, None]), row_max
 
 
 @gluon.jit
@@ -122,8 +119,8 @@ def _consume(
     Q_IN_REGISTERS: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    KEYS: gl.constexpr = shared.k.shape[1]
-    DIM: gl.constexpr = shared.k.shape[2]
+    KEYS: gl.constexpr = shared.k.buffers[0].shape[1]
+    DIM: gl.constexpr = shared.k.buffers[0].shape[2]
     CONSUMERS: gl.constexpr = shared.staging.shape[0]
     scale = tiles.base2_scale(call)
     item, done, n = registers.block_index(), 0, 0
@@ -133,50 +130,52 @@ def _consume(
         run = Run(work.sequence.batch, work.head, work.begin + WHICH * ROWS)
         end = gl.where(run.first < work.sequence.queries.begin, run.first, work.sequence.queries.end)
         sink = load_sinks(sinks, work.head)
-        rings.wait(shared.q_ring, CONSUMERS * done + WHICH)
+        pipelines.wait(shared.q, CONSUMERS * done + WHICH)
         if Q_IN_REGISTERS:
-            q = slot(shared.q, CONSUMERS * done + WHICH).load(tiles.operand(KEYS))
-            rings.release(shared.q_ring, CONSUMERS * done + WHICH)
+            q = buffer(shared.q, CONSUMERS * done + WHICH).load(tiles.operand(KEYS))
+            pipelines.release(shared.q, CONSUMERS * done + WHICH)
         else:
-            q = slot(shared.q, CONSUMERS * done + WHICH)
-        rings.wait(shared.k_ring, n)
-        x = hopper.warpgroup_mma_wait(0, deps=[tiles.start_scores(q, slot(shared.k, n))])  # [ROWS, KEYS]
-        rings.release(shared.k_ring, n)
-        x = tiles.hide(x, call, work.sequence, run.first, work.start)
-        x, peak = _softmax(x, gl.full([ROWS], NO_MAX, gl.float32, gl.SliceLayout(1, x.type.layout)), scale)
-        total = gl.sum(x, 1)
-        p = tiles.as_operand(x, shared.v)
-        acc = tiles.zeros(DIM)
-        decay = gl.zeros_like(total)
+            q = buffer(shared.q, CONSUMERS * done + WHICH)
+        pipelines.wait(shared.k, n)
+        x = hopper.warpgroup_mma_wait(0, deps=[tiles.start_scores(q, buffer(shared.k, n))])  # [ROWS, KEYS]
+        pipelines.release(shared.k, n)
+        x = tiles.apply_mask(x, call, work.sequence, run.first, work.start)
+        x, row_max = _softmax(x, gl.full([ROWS], NO_MAX, gl.float32, gl.SliceLayout(1, x.type.layout)), scale)
+        row_sum = gl.sum(x, 1)  # [ROWS]
+        p = tiles.as_operand(x, shared.v.buffers[0])
+        acc = tiles.zeros(DIM)  # [ROWS, DIM]
+        decay = gl.zeros_like(row_sum)
         for step in range(1, work.steps):
-            rings.wait(shared.k_ring, n + 1)
+            pipelines.wait(shared.k, n + 1)
             _turn("sync", WHICH, TURNS)
-            scores = tiles.start_scores(q, slot(shared.k, n + 1))
+            scores = tiles.start_scores(q, buffer(shared.k, n + 1))
             acc = tiles.scale_rows(acc, decay)
-            rings.wait(shared.v_ring, n)
-            product = hopper.warpgroup_mma(p, slot(shared.v, n), acc, is_async=True)
+            pipelines.wait(shared.v, n)
+            product = hopper.warpgroup_mma(p, buffer(shared.v, n), acc, is_async=True)
             _turn("arrive", (WHICH + 1) % CONSUMERS, TURNS)
             x = hopper.warpgroup_mma_wait(1, deps=[scores])
-            rings.release(shared.k_ring, n + 1)
-            x, new_peak = _softmax(tiles.hide(x, call, work.sequence, run.first, work.start + step * KEYS), peak, scale)
-            decay = gl.exp2(peak - new_peak)
-            peak, total = new_peak, total * decay + gl.sum(x, 1)
+            pipelines.release(shared.k, n + 1)
+            x, new_max = _softmax(
+                tiles.apply_mask(x, call, work.sequence, run.first, work.start + step * KEYS), row_max, scale
+            )
+            decay = gl.exp2(row_max - new_max)
+            row_max, row_sum = new_max, row_sum * decay + gl.sum(x, 1)
             if OVERLAP:
-                rings.hold(shared.v_ring, n)
+                pipelines.hold(shared.v, n)
             acc, x = hopper.warpgroup_mma_wait(0, deps=[product, x])
-            rings.release(shared.v_ring, n)
-            p = tiles.as_operand(x, shared.v)
+            pipelines.release(shared.v, n)
+            p = tiles.as_operand(x, shared.v.buffers[0])
             n += 1
         if not Q_IN_REGISTERS:
-            rings.release(shared.q_ring, CONSUMERS * done + WHICH)
-        rings.wait(shared.v_ring, n)
-        acc = hopper.warpgroup_mma(p, slot(shared.v, n), tiles.scale_rows(acc, decay))
-        rings.release(shared.v_ring, n)
+            pipelines.release(shared.q, CONSUMERS * done + WHICH)
+        pipelines.wait(shared.v, n)
+        acc = hopper.warpgroup_mma(p, buffer(shared.v, n), tiles.scale_rows(acc, decay))
+        pipelines.release(shared.v, n)
         n += 1
         staging = shared.staging.index(WHICH)
-        transfers.store_results(out, lse, staging, acc, peak, total, sink, call, run, end, GROUP)
+        transfers.store_results(out, lse, staging, acc, row_max, row_sum, sink, call, run, end, GROUP)
         done += 1
-        item = registers.uniform(rings.receive(shared.queue, done))
+        item = pipelines.receive(shared.queue, done)
     _turn("sync", 0, TURNS and WHICH == 0)
     registers.leave()
 
@@ -212,13 +211,10 @@ def full_forward(
     LOADED: gl.constexpr = Q_IN_REGISTERS and SHARES_OPERANDS
     Q_STAGES: gl.constexpr = CONSUMERS if LOADED else 2 * CONSUMERS
     shared = Shared(
-        rings.new_queue(counter, CONSUMERS),
-        rings.new_ring(Q_STAGES, 1, 1),
-        rings.new_ring(STAGES, 1, CONSUMERS),
-        rings.new_ring(STAGES, 1, CONSUMERS),
-        tiles.new_tiles(q, Q_STAGES),
-        tiles.new_tiles(k, STAGES),
-        tiles.new_tiles(k, STAGES),
+        pipelines.new_queue(counter, CONSUMERS),
+        pipelines.new(Q_STAGES, 1, 1, (tiles.new_tiles(q, Q_STAGES),)),
+        pipelines.new(STAGES, 1, CONSUMERS, (tiles.new_tiles(k, STAGES),)),
+        pipelines.new(STAGES, 1, CONSUMERS, (tiles.new_tiles(k, STAGES),)),
         tiles.new_tiles(q, CONSUMERS),
     )
     if CONSUMERS == 2:

@@ -1,4 +1,7 @@
-"""Keeps LLVM and ptxas from computing early, and so holding in registers, what a warpgroup has no room for."""
+"""Keeps LLVM and ptxas from computing early, and so holding in registers, what a warpgroup has no room for.
+
+None of these changes a value. Each use says what would otherwise be hoisted or kept, and so spilled.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -35,6 +38,7 @@ def afresh(n: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def block_index() -> gl.tensor:
+    """Read by each warpgroup, so that none keeps a copy for another."""
     return gl.inline_asm_elementwise("mov.u32 $0, %ctaid.x;", "=r", [], gl.int32, False, 1)
 
 

@@ -60,7 +60,7 @@ def share(total: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 @gluon.jit
 def base2_scale(call: Call) -> gl.tensor:
-    return here(call.scale) * LOG2E
+    return here(call.scale) * LOG2E  # not once for all warpgroups, as in `sizes_of`
 
 
 @gluon.jit
@@ -104,9 +104,9 @@ def join(parts: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def _halves(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    HALF: gl.constexpr = x.shape[1] // 2
-    left, right = gl.split(x.reshape([x.shape[0], 2, HALF]).permute((0, 2, 1)))
-    return gl.convert_layout(left, accumulator(HALF), True), gl.convert_layout(right, accumulator(HALF), True)
+    COLUMNS: gl.constexpr = x.shape[1] // 2
+    left, right = gl.split(x.reshape([x.shape[0], 2, COLUMNS]).permute((0, 2, 1)))
+    return gl.convert_layout(left, accumulator(COLUMNS), True), gl.convert_layout(right, accumulator(COLUMNS), True)
 
 
 @gluon.jit
@@ -161,12 +161,12 @@ def new_tiles(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shar
 
 
 @gluon.jit
-def lane_of(call: Call, run: Run, GROUP: gl.constexpr) -> gl.tensor:
-    return run.batch.to(gl.int64) * here(call.sizes.heads) * GROUP + run.head
+def batch_head(call: Call, run: Run, GROUP: gl.constexpr) -> gl.tensor:
+    return run.batch.to(gl.int64) * here(call.sizes.heads) * GROUP + run.head  # as in `sizes_of`
 
 
 @gluon.jit
-def hide(
+def apply_mask(
     x: gl.tensor,
     call: Call,
     sequence: Sequence,

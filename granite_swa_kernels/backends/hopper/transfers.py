@@ -12,7 +12,7 @@ from ..common.softmax import finish
 from ..common.visibility import Sequence, seen_keys, unmasked
 from .compat import barrier, copy_load, tma_load, tma_store
 from .registers import here, zero_from
-from .tiles import ROWS, Call, Run, columns_of, lane_of, rows_of, scale_rows
+from .tiles import ROWS, Call, Run, batch_head, columns_of, rows_of, scale_rows
 
 
 class Array(NamedTuple):
@@ -135,15 +135,16 @@ def store_results(
     lse: gl.tensor,
     staging: gl.shared_memory_descriptor,
     acc: gl.tensor,
-    peak: gl.tensor,
-    total: gl.tensor,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
     sink: gl.tensor,
     call: Call,
     run: Run,
     end: gl.tensor,
     GROUP: gl.constexpr,
 ) -> None:
-    factor, row_lse = finish(peak, total, sink)
-    row = gl.arange(0, ROWS, peak.type.layout)
-    gl.store(lse + lane_of(call, run, GROUP) * here(call.sizes.q_len) + run.first + row, row_lse, row < end - run.first)
+    factor, row_lse = finish(row_max, row_sum, sink)
+    row = gl.arange(0, ROWS, row_max.type.layout)
+    lse += batch_head(call, run, GROUP) * here(call.sizes.q_len)  # as in `sizes_of`
+    gl.store(lse + run.first + row, row_lse, row < end - run.first)
     store(out, staging, scale_rows(acc, factor), run, end)

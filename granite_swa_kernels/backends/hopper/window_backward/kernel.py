@@ -6,13 +6,13 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...common.arguments import SIZES, View
 from ...common.visibility import Batching, Sizes
-from .. import rings, tiles
+from .. import pipelines, tiles
 from ..tiles import ROWS, Call
 from ..transfers import Array
-from .keys import Gradient, keep
-from .queries import differentiate
+from .keys import Gradient, dkv_consumer
+from .queries import dq_consumer
 from .schedule import produce
-from .shared import FIELDS, TILES, Shared, new_weights
+from .shared import DOUT, FIELDS, TILES, Q, Shared, new_weights
 
 
 @gluon.jit
@@ -50,39 +50,36 @@ def window_backward(
     KEY_STAGES: gl.constexpr,
     IN_REGISTERS: gl.constexpr,
 ) -> None:
-    """With head dim 64 one warpgroup keeps both dK and dV, and two take the rows in turn."""
+    """With head dim 64 one consumer holds both dK and dV, and two dQ consumers take the steps in turn."""
     DIM: gl.constexpr = k_descriptor.block_shape[3]
     TURNS: gl.constexpr = 128 // DIM
-    gl.static_assert(STAGES % TURNS == 0, "a slot must always go to the same consumer, which waits only for its own")
+    gl.static_assert(STAGES % TURNS == 0, "a stage must always go to the same consumer, which waits only for its own")
     gl.static_assert(KEY_STAGES >= TILES, "five tiles are in use at once")
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
     k, v = Array(k_descriptor, k_view), Array(v_descriptor, v_view)
     dq, dk, dv = Array(dq_descriptor, dq_view), Array(dk_descriptor, dk_view), Array(dv_descriptor, dv_view)
     inputs = q_descriptor, dout_descriptor, lse, dlse
     q = _new_steps(k_descriptor, STAGES)
+    kv = tiles.new_tiles(k_descriptor, KEY_STAGES), tiles.new_tiles(v_descriptor, KEY_STAGES)
+    rows: gl.tuple = q, _new_steps(k_descriptor, STAGES), pipelines.new_words(gl.float32, STAGES, ROWS)
+    if dlse is not None:
+        rows += (pipelines.new_words(gl.float32, STAGES, ROWS),)
     shared = Shared(
-        rings.new_ring(4, 1, 3),
-        rings.new_ring(KEY_STAGES, 1, TURNS),
-        rings.new_ring(STAGES, 2, 3 - TURNS),
-        rings.new_words(gl.int32, 4, FIELDS),
-        tiles.new_tiles(k_descriptor, KEY_STAGES),
-        tiles.new_tiles(v_descriptor, KEY_STAGES),
-        q,
-        _new_steps(k_descriptor, STAGES),
-        rings.new_words(gl.float32, STAGES, ROWS),
-        None if dlse is None else rings.new_words(gl.float32, STAGES, ROWS),
+        pipelines.new(4, 1, 3, (pipelines.new_words(gl.int32, 4, FIELDS),)),
+        pipelines.new(KEY_STAGES, 1, TURNS, kv),
+        pipelines.new(STAGES, 2, 3 - TURNS, rows),
         new_weights(q, TURNS),
         new_weights(q, TURNS),
         _new_steps(k_descriptor, TURNS),
     )
-    keys = Gradient(dk, scale, shared.q, shared.ds, tiles.new_tiles(dk_descriptor, 1))
-    values = Gradient(dv, None, shared.dout, shared.p, tiles.new_tiles(dv_descriptor, 1))
+    keys = Gradient(dk, scale, rows[Q], shared.ds, tiles.new_tiles(dk_descriptor, 1))
+    values = Gradient(dv, None, rows[DOUT], shared.p, tiles.new_tiles(dv_descriptor, 1))
     if TURNS == 1:
         gl.warp_specialize(
             [
-                (differentiate, (dq, stats, shared, call, GROUP, IN_REGISTERS, 0)),
-                (keep, ((keys,), shared, GROUP)),
-                (keep, ((values,), shared, GROUP)),
+                (dq_consumer, (dq, stats, shared, call, GROUP, IN_REGISTERS, 0)),
+                (dkv_consumer, ((keys,), shared, GROUP)),
+                (dkv_consumer, ((values,), shared, GROUP)),
                 (produce, (inputs, k, v, shared, call, GROUP)),
             ],
             [4, 4, 4],
@@ -91,9 +88,9 @@ def window_backward(
     else:
         gl.warp_specialize(
             [
-                (differentiate, (dq, stats, shared, call, GROUP, IN_REGISTERS, 0)),
-                (differentiate, (dq, stats, shared, call, GROUP, IN_REGISTERS, 1)),
-                (keep, ((values, keys), shared, GROUP)),
+                (dq_consumer, (dq, stats, shared, call, GROUP, IN_REGISTERS, 0)),
+                (dq_consumer, (dq, stats, shared, call, GROUP, IN_REGISTERS, 1)),
+                (dkv_consumer, ((values, keys), shared, GROUP)),
                 (produce, (inputs, k, v, shared, call, GROUP)),
             ],
             [4, 4, 4],

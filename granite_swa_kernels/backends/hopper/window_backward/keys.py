@@ -1,7 +1,7 @@
-"""The warpgroups that keep dK and dV.
+"""The dK/dV consumers.
 
 The sums are transposed, `[head dim, keys]`: a matmul's rows come in 64s, but its columns need not. The registers hold
-144 keys, which is what 16 queries see. So a stop's first 16 queries come first, for all heads. That completes the
+144 keys, which is what 16 queries see. So a q tile's first 16 queries come first, for all heads. That completes the
 oldest 16 keys, and the newest 16 take their registers.
 """
 
@@ -15,13 +15,13 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from ...common.arguments import SIZES
 from ...common.visibility import Batching, Sizes, locate, seen_keys
-from .. import registers, rings, tiles, transfers
+from .. import pipelines, registers, tiles, transfers
 from ..compat import tma_store
-from ..fold import WIDTH
-from ..rings import slot
+from ..pipelines import K, Pipeline, buffer, slot
 from ..tiles import ROWS, Run
 from ..transfers import Array
-from .shared import HALF, TILES, Shared, Weights, first_key, reaches, read, steps
+from ..triangles import WIDTH
+from .shared import END, MIDDLE, SUBTILE, TILES, Shared, first_key, reaches, read, steps
 
 
 class Gradient(NamedTuple):
@@ -30,7 +30,7 @@ class Gradient(NamedTuple):
     result: Array
     scale: gl.tensor
     rows: gl.shared_memory_descriptor
-    weights: Weights
+    weights: Pipeline
     staging: gl.shared_memory_descriptor
 
 
@@ -41,22 +41,21 @@ def _add(
     """Adds `COUNT` rows of step `n`, from row `FIRST`."""
     n = registers.uniform(n)
     added: gl.tuple = ()
-    sums = [
-        (registers.here(x[0]), registers.here(x[1])) for x in sums
-    ]  # or LLVM writes their zeros between the matmuls
-    rings.wait(shared.q_ring, n)
+    # Or LLVM writes their zeros between the matmuls, and ptxas serialises those.
+    sums = [(registers.here(x[0]), registers.here(x[1])) for x in sums]
+    pipelines.wait(shared.rows, n)
     for i in gl.static_range(len(sums)):
         weights = gradients[i].weights
-        rings.wait(weights.ring, n)
+        pipelines.wait(weights, n)
         a = slot(gradients[i].rows, n).slice(FIRST, COUNT, 0).permute((1, 0))
-        middle = hopper.warpgroup_mma(a, slot(weights.middle, n).slice(FIRST, COUNT, 0), sums[i][0], is_async=True)
-        end = hopper.warpgroup_mma(a, slot(weights.end, n).slice(FIRST, COUNT, 0), sums[i][1], is_async=True)
+        middle = hopper.warpgroup_mma(a, buffer(weights, n, MIDDLE).slice(FIRST, COUNT, 0), sums[i][0], is_async=True)
+        end = hopper.warpgroup_mma(a, buffer(weights, n, END).slice(FIRST, COUNT, 0), sums[i][1], is_async=True)
         middle, end = hopper.warpgroup_mma_wait(0, deps=[middle, end])
         added += ((middle, end),)
         if FIRST + COUNT == ROWS:
-            rings.release(weights.ring, n)
+            pipelines.release(weights, n)
     if FIRST + COUNT == ROWS:
-        rings.release(shared.q_ring, n)
+        pipelines.release(shared.rows, n)
     return added
 
 
@@ -69,24 +68,28 @@ def _stage(gradient: Gradient, x: gl.tensor) -> None:
 
 @gluon.jit
 def _store(gradient: Gradient, shared: Shared, done: gl.tensor, part: gl.tensor) -> None:
-    """The staged keys, which are the stop's 16 of number `part`."""
-    stop, staging = read(shared, registers.afresh(done)), gradient.staging.index(0)
-    run = Run(stop.batch, stop.kv_head, first_key(stop) + part * HALF)
-    if (run.first >= stop.owned_begin) & (run.first + HALF <= stop.owned_end):
+    """The staged keys, which are the q tile's 16 of number `part`."""
+    q_tile, staging = read(shared, registers.afresh(done)), gradient.staging.index(0)
+    run = Run(q_tile.batch, q_tile.kv_head, first_key(q_tile) + part * SUBTILE)
+    if (run.first >= q_tile.owned_begin) & (run.first + SUBTILE <= q_tile.owned_end):
         tma_store(gradient.result.descriptor, [run.batch, run.head, run.first, 0], staging)
-    elif (run.first + HALF > stop.owned_begin) & (run.first < stop.owned_end):
-        transfers.store_rows(gradient.result.view, staging, run, stop.owned_begin, stop.owned_end)
+    elif (run.first + SUBTILE > q_tile.owned_begin) & (run.first < q_tile.owned_end):
+        transfers.store_rows(gradient.result.view, staging, run, q_tile.owned_begin, q_tile.owned_end)
 
 
 @gluon.jit
-def _end_first_half(gradient: Gradient, sums: gl.tuple, shared: Shared, done: gl.tensor, tile: gl.tensor) -> gl.tuple:
+def _end_first_subtile(
+    gradient: Gradient, sums: gl.tuple, shared: Shared, done: gl.tensor, tile: gl.tensor
+) -> gl.tuple:
     _stage(gradient, sums[1])
     _store(gradient, shared, done, 2 * tile)
     return sums[0], gl.zeros_like(sums[1])
 
 
 @gluon.jit
-def _end_second_half(gradient: Gradient, sums: gl.tuple, shared: Shared, done: gl.tensor, tile: gl.tensor) -> gl.tuple:
+def _end_second_subtile(
+    gradient: Gradient, sums: gl.tuple, shared: Shared, done: gl.tensor, tile: gl.tensor
+) -> gl.tuple:
     """The ring's oldest 32 keys leave it for the newest: 16 are complete, and 16 become the `end`.
 
     The store comes between the two moves, where it has the registers of the `end`.
@@ -105,7 +108,7 @@ def _end_second_half(gradient: Gradient, sums: gl.tuple, shared: Shared, done: g
     for i in gl.static_range(4):
         x = parts[2 * i + 1]
         if turn == i:
-            end, x = registers.here(x), gl.zeros_like(x)
+            end, x = registers.here(x), gl.zeros_like(x)  # a branch, and not a select of each register
         ring += complete[i], x
     return tiles.join(ring), end
 
@@ -121,28 +124,28 @@ def _each(
 
 
 @gluon.jit
-def keep(gradients: gl.tuple, shared: Shared, GROUP: gl.constexpr) -> None:
+def dkv_consumer(gradients: gl.tuple, shared: Shared, GROUP: gl.constexpr) -> None:
     """Each gradient has two sums, for the `middle` and the `end` of its weights."""
-    DIM: gl.constexpr = shared.k.shape[2]
+    DIM: gl.constexpr = shared.kv.buffers[K].shape[2]
     STEPS: gl.constexpr = steps(GROUP)
-    sums = [(tiles.zeros(WIDTH, DIM), tiles.zeros(HALF, DIM)) for _gradient in gradients]
+    sums = [(tiles.zeros(WIDTH, DIM), tiles.zeros(SUBTILE, DIM)) for _gradient in gradients]
     done = 0
     while reaches(shared, done):
         for step in range(STEPS // 2):
             sums = _add(sums, gradients, shared, done * STEPS + step, 0, ROWS)
-        if STEPS % 2:  # the middle step has rows of both halves
+        if STEPS % 2:  # the middle step has rows of both subtiles
             sums = _add(sums, gradients, shared, done * STEPS + STEPS // 2, 0, ROWS // 2)
-        sums = _each(_end_first_half, gradients, sums, shared, done, 0)
+        sums = _each(_end_first_subtile, gradients, sums, shared, done, 0)
         if STEPS % 2:
             sums = _add(sums, gradients, shared, done * STEPS + STEPS // 2, ROWS // 2, ROWS // 2)
         for step in range(STEPS - STEPS // 2, STEPS):
             sums = _add(sums, gradients, shared, done * STEPS + step, 0, ROWS)
         for tile in range(gl.where(registers.uniform(read(shared, done).last) != 0, TILES, 1)):
             if tile > 0:
-                sums = _each(_end_first_half, gradients, sums, shared, done, tile)
-            sums = _each(_end_second_half, gradients, sums, shared, done, tile)
+                sums = _each(_end_first_subtile, gradients, sums, shared, done, tile)
+            sums = _each(_end_second_subtile, gradients, sums, shared, done, tile)
         done = registers.afresh(done)
-        rings.release(shared.stop_ring, done)
+        pipelines.release(shared.q_tiles, done)
         done += 1
     registers.leave()
 
@@ -160,7 +163,7 @@ def zero_unseen(
     hi: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    """Zeroes the gradients of the keys that no query sees, which the stops may not pass. One block has 128 keys."""
+    """Zeroes the gradients of the keys that no query sees, which the q tiles may not pass. One block has 128 keys."""
     sizes = Sizes(batch, heads, q_len, k_len, lo, hi)
     sequence, tile = locate(batching, sizes, tl.program_id(0), 1, WIDTH, True)
     begin, end = seen_keys(sequence)

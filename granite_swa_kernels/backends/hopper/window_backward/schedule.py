@@ -1,6 +1,6 @@
-"""The producer. Each block has an equal stretch of the stops, and owns the keys that are newest at those.
+"""The producer. Each block has an equal range of the q tiles, and owns the keys that are newest at those.
 
-Its last keys are also seen by the 128 queries after its stretch, so it goes on for those four stops without giving dQ.
+Its last keys are also seen by the 128 queries after its range, so it goes on for those four q tiles without giving dQ.
 No sum then crosses blocks, so none depends on their number or order.
 """
 
@@ -12,34 +12,51 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...common.softmax import LOG2E, NO_MAX
 from ...common.visibility import Sizes, locate, tile_count
-from .. import fold, registers, rings, tiles, transfers
+from .. import pipelines, registers, tiles, transfers, triangles
 from ..compat import tma_load
-from ..rings import slot
+from ..pipelines import buffer, buffers
 from ..tiles import ROWS, Call, Run
 from ..transfers import Array
-from .shared import HALF, TILES, TOKENS, Shared, Stop, box, first_key, place, post, read, sequence_of, steps
+from .shared import (
+    DLSE,
+    DOUT,
+    LSE,
+    SUBTILE,
+    TILES,
+    TOKENS,
+    Q,
+    QTile,
+    Shared,
+    box,
+    first_key,
+    place,
+    post,
+    read,
+    sequence_of,
+    steps,
+)
 
 
 @gluon.jit
-def _stretch(call: Call, sizes: Sizes) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The block's first stop, the end of its own, and the end of those that it passes."""
+def _tile_range(call: Call, sizes: Sizes) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The block's first q tile, the end of its own, and the end of those that it passes."""
     total = tile_count(call.batching, sizes, sizes.q_len, 1, TOKENS) * sizes.heads
     first, last = tiles.share(total)
     return first, last, gl.minimum(last + (sizes.hi - sizes.lo + TOKENS - 2) // TOKENS, total)
 
 
 @gluon.jit
-def _stop(call: Call, index: gl.tensor, loaded: gl.tensor) -> tuple[Stop, gl.tensor]:
-    """Also whether the block makes this stop: it has queries, of a sequence that starts before the stretch ends."""
+def _q_tile(call: Call, index: gl.tensor, loaded: gl.tensor) -> tuple[QTile, gl.tensor]:
+    """Also whether the block makes this q tile: it has queries, of a sequence that starts before the range ends."""
     sizes = tiles.sizes_of(call, index)
-    first, last, end = _stretch(call, sizes)
+    first, last, end = _tile_range(call, sizes)
     count = tile_count(call.batching, sizes, sizes.q_len, 1, TOKENS)
     sequence, tile = locate(call.batching, sizes, index % count, 1, TOKENS, False)
     keys, begin = sequence.keys, sequence.queries.begin + tile * TOKENS
-    newest = fold.first_key(keys.hi, begin) + fold.WIDTH
-    fresh = gl.where((tile == 0) | (loaded == 0), TILES, 1)  # bad cu_seqlens may skip the first stop
+    newest = triangles.first_key(keys.hi, begin) + triangles.WIDTH
+    fresh = gl.where((tile == 0) | (loaded == 0), TILES, 1)  # bad cu_seqlens may skip the first q tile
     owned_begin = gl.maximum(newest - TOKENS * gl.minimum(index - first, TILES), sequence.k_begin)
-    stop = Stop(
+    q_tile = QTile(
         fresh,
         loaded + fresh,
         (begin + TOKENS >= sequence.queries.end) | (index + 1 == end),
@@ -50,59 +67,59 @@ def _stop(call: Call, index: gl.tensor, loaded: gl.tensor) -> tuple[Stop, gl.ten
         index < last,
         gl.where(tile <= index - first, sequence.k_begin, owned_begin),
         gl.minimum(newest + TOKENS * gl.minimum(last - index, 1), sequence.k_end),
-        fold.needs_mask(sequence, begin, TOKENS),
+        triangles.needs_mask(sequence, begin, TOKENS),
         keys.lo,
         keys.hi,
         keys.begin,
         keys.end,
         sequence.holes,
     )
-    return stop, (begin < sequence.queries.end) & (index - tile < last)
+    return q_tile, (begin < sequence.queries.end) & (index - tile < last)
 
 
 @gluon.jit
-def _load_keys(k: Array, v: Array, shared: Shared, call: Call, stop: Stop, n: gl.tensor) -> None:
-    run = Run(stop.batch, stop.kv_head, first_key(stop) + (TILES + n - stop.loaded) * TOKENS)
-    descriptors, buffers = (k.descriptor, v.descriptor), (slot(shared.k, n), slot(shared.v, n))
-    full = rings.acquire(shared.key_ring, n)
-    transfers.load_only(descriptors, (k.view, v.view), buffers, run, full, call, sequence_of(stop), True)
+def _load_keys(k: Array, v: Array, shared: Shared, call: Call, q_tile: QTile, n: gl.tensor) -> None:
+    run = Run(q_tile.batch, q_tile.kv_head, first_key(q_tile) + (TILES + n - q_tile.loaded) * TOKENS)
+    descriptors, stage = (k.descriptor, v.descriptor), buffers(shared.kv, n)
+    full = pipelines.acquire(shared.kv, n)
+    transfers.load_only(descriptors, (k.view, v.view), stage, run, full, call, sequence_of(q_tile), True)
 
 
 @gluon.jit
-def _load_step(inputs: gl.tuple, shared: Shared, call: Call, stop: Stop, n: gl.tensor, GROUP: gl.constexpr) -> None:
+def _load_step(inputs: gl.tuple, shared: Shared, call: Call, q_tile: QTile, n: gl.tensor, GROUP: gl.constexpr) -> None:
     """TMA gives zeros for the head that an odd group lacks."""
-    DIM: gl.constexpr = shared.q.shape[2]
+    DIM: gl.constexpr = shared.rows.buffers[Q].shape[2]
     q, dout, lse, dlse = inputs
-    full = rings.acquire(shared.q_ring, n)
+    full = pipelines.acquire(shared.rows, n)
     hopper.fence_async_shared()  # the consumers may have read these buffers with ordinary loads
     mbarrier.expect(full, 2 * ROWS * DIM * 2)
-    for first in gl.static_range(0, ROWS, 2 * HALF):
+    for first in gl.static_range(0, ROWS, 2 * SUBTILE):
         member, query = place(n, first, GROUP)
         for column in gl.static_range(0, DIM, 64):
-            at = [stop.batch, stop.kv_head, member, stop.begin + query, column]
-            tma_load(q, at, full, box(slot(shared.q, n), first, column))
-            tma_load(dout, at, full, box(slot(shared.dout, n), first, column))
+            at = [q_tile.batch, q_tile.kv_head, member, q_tile.begin + query, column]
+            tma_load(q, at, full, box(buffer(shared.rows, n, Q), first, column))
+            tma_load(dout, at, full, box(buffer(shared.rows, n, DOUT), first, column))
     member, query = place(n, gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [4], [0])), GROUP)
-    token = stop.begin + query
-    index = tiles.lane_of(call, Run(stop.batch, stop.kv_head * GROUP + member, token), GROUP)
+    token = q_tile.begin + query
+    index = tiles.batch_head(call, Run(q_tile.batch, q_tile.kv_head * GROUP + member, token), GROUP)
     index = index * tiles.sizes_of(call, n).q_len + token
-    valid = (token < stop.end) & (member < GROUP)
+    valid = (token < q_tile.end) & (member < GROUP)
     row_lse = gl.load(lse + index, valid, 0.0)
     if dlse is not None:
-        slot(shared.dlse, n).store(gl.load(dlse + index, valid, 0.0))
-    slot(shared.lse, n).store(gl.maximum(row_lse * LOG2E, NO_MAX))
-    rings.arrive(full)
+        buffer(shared.rows, n, DLSE).store(gl.load(dlse + index, valid, 0.0))
+    buffer(shared.rows, n, LSE).store(gl.maximum(row_lse * LOG2E, NO_MAX))
+    pipelines.arrive(full)
 
 
 @gluon.jit
 def produce(inputs: gl.tuple, k: Array, v: Array, shared: Shared, call: Call, GROUP: gl.constexpr) -> None:
-    index, _last, end = _stretch(call, tiles.sizes_of(call))
+    index, _last, end = _tile_range(call, tiles.sizes_of(call))
     done, loaded = 0, 0
     while tl.condition(index < end, disable_licm=True):
-        stop, made = _stop(call, index, loaded)
+        q_tile, made = _q_tile(call, index, loaded)
         if made:
-            post(shared, done, stop)
-            for n in tl.range(loaded, stop.loaded, disable_licm=True):
+            post(shared, done, q_tile)
+            for n in tl.range(loaded, q_tile.loaded, disable_licm=True):
                 _load_keys(k, v, shared, call, read(shared, registers.afresh(done)), n)
             done = registers.afresh(done)
             for step in range(steps(GROUP)):

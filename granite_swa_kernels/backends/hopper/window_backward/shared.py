@@ -6,23 +6,23 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.visibility import Band, Sequence
-from .. import fold, registers, rings
+from .. import pipelines, registers, triangles
 from ..compat import reinterpret
-from ..fold import WIDTH
-from ..rings import Ring, slot
+from ..pipelines import Pipeline, buffer, slot
 from ..tiles import ROWS
+from ..triangles import WIDTH
 
-TOKENS = gl.constexpr(32)  # of a stop, and of a tile of keys
-HALF = gl.constexpr(TOKENS.value // 2)
-TILES = gl.constexpr(WIDTH.value // TOKENS.value + 1)  # that a stop's queries see
+TOKENS = gl.constexpr(32)  # of a q tile, and of a tile of keys
+SUBTILE = gl.constexpr(TOKENS.value // 2)  # tokens
+TILES = gl.constexpr(WIDTH.value // TOKENS.value + 1)  # that a q tile's queries see
 
 
-class Stop(NamedTuple):
+class QTile(NamedTuple):
     """32 queries of one key head. The consumers have no registers for this, and read a field when they need it."""
 
-    fresh: gl.tensor  # the tiles of keys that the stop before did not have; 0 after the block's last stop
+    fresh: gl.tensor  # the tiles of keys that the q tile before did not have; 0 after the block's last q tile
     loaded: gl.tensor  # the tiles of keys so far, these included
-    last: gl.tensor  # whether no later stop adds to these keys
+    last: gl.tensor  # whether no later q tile adds to these keys
     batch: gl.tensor
     kv_head: gl.tensor
     begin: gl.tensor  # the first query
@@ -38,106 +38,100 @@ class Stop(NamedTuple):
     holes: gl.tensor
 
 
-FIELDS = gl.constexpr(len(Stop._fields))
-
-
-class Weights(NamedTuple):
-    """P or dS of a step, as `[stages, ROWS, keys]`. Each half of a stop sees 144 of its 160 keys."""
-
-    ring: Ring
-    middle: gl.shared_memory_descriptor  # the 128 that both see, as a ring of four tiles that turns at each stop
-    end: gl.shared_memory_descriptor  # the oldest 16 in the rows of the first half, the newest 16 in the others
+FIELDS = gl.constexpr(len(QTile._fields))
+Q, DOUT, LSE, DLSE = (gl.constexpr(i) for i in range(4))  # the buffers of `Shared.rows`
+MIDDLE, END = gl.constexpr(0), gl.constexpr(1)  # those of P and of dS
 
 
 class Shared(NamedTuple):
-    stop_ring: Ring
-    key_ring: Ring
-    q_ring: Ring  # released by the keepers of dK and dV, who are the last to read a step
-    stops: gl.shared_memory_descriptor
-    k: gl.shared_memory_descriptor
-    v: gl.shared_memory_descriptor
-    q: gl.shared_memory_descriptor
-    dout: gl.shared_memory_descriptor
-    lse: gl.shared_memory_descriptor  # in base 2
-    dlse: gl.shared_memory_descriptor
-    p: Weights
-    ds: Weights
-    staging: gl.shared_memory_descriptor  # for dQ
+    q_tiles: Pipeline  # [FIELDS]
+    kv: Pipeline  # K and V, each [TOKENS, DIM]
+    # Of a step: q and dO, each [ROWS, DIM], and the base-2 LSE and dlse, each [ROWS]. The dK/dV consumers release it.
+    rows: Pipeline
+    p: Pipeline
+    ds: Pipeline
+    staging: gl.shared_memory_descriptor  # [dQ consumers, ROWS, DIM]
 
 
 @gluon.jit
-def new_weights(like: gl.shared_memory_descriptor, STAGES: gl.constexpr) -> Weights:
+def new_weights(like: gl.shared_memory_descriptor, STAGES: gl.constexpr) -> Pipeline:
+    """For P or dS of a step. Each subtile of a q tile sees 144 of its 160 keys.
+
+    `MIDDLE` has the 128 that both see, as a ring of four tiles that turns at each q tile. `END` has the oldest 16 in
+    the rows of the first subtile, and the newest 16 in the others.
+    """
     middle = gl.allocate_shared_memory(like.dtype, [STAGES, ROWS, WIDTH], gl.NVMMASharedLayout(64, 16))
-    end = gl.allocate_shared_memory(like.dtype, [STAGES, ROWS, HALF], gl.NVMMASharedLayout(32, 16))
-    return Weights(rings.new_ring(STAGES, 1, 1), middle, end)
+    end = gl.allocate_shared_memory(like.dtype, [STAGES, ROWS, SUBTILE], gl.NVMMASharedLayout(32, 16))
+    return pipelines.new(STAGES, 1, 1, (middle, end))
 
 
 @gluon.jit
-def middle_tile(weights: Weights, n: gl.tensor, tile: gl.tensor, GROUP: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Where step `n` has the 32 keys from `HALF + tile * TOKENS`."""
-    middle = slot(weights.middle, n)
+def middle_tile(weights: Pipeline, n: gl.tensor, tile: gl.tensor, GROUP: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Where step `n` has the 32 keys from `SUBTILE + tile * TOKENS`."""
+    middle = buffer(weights, n, MIDDLE)
     ring = reinterpret(middle, middle.dtype, [WIDTH // TOKENS, ROWS, TOKENS], middle.layout)
     return slot(ring, n.to(gl.uint32) // steps(GROUP) + tile)
 
 
 @gluon.constexpr_function
 def steps(group: int) -> int:
-    """Of a stop. Each half of the stop has as many pairs of heads."""
+    """Of a q tile. Each subtile of the q tile has as many pairs of heads."""
     return (group + 1) // 2
 
 
 @gluon.jit
 def place(n: gl.tensor, row: gl.tensor, GROUP: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """The head within the group, and the query within the stop, of a row of step `n`."""
-    pair = (2 * (n.to(gl.uint32) % steps(GROUP))).to(gl.int32) + row // (2 * HALF)
+    """The head within the group, and the query within the q tile, of a row of step `n`."""
+    pair = (2 * (n.to(gl.uint32) % steps(GROUP))).to(gl.int32) + row // (2 * SUBTILE)
     second = (pair >= steps(GROUP)).to(gl.int32)
-    return 2 * (pair - second * steps(GROUP)) + row // HALF % 2, second * HALF + row % HALF
+    return 2 * (pair - second * steps(GROUP)) + row // SUBTILE % 2, second * SUBTILE + row % SUBTILE
 
 
 @gluon.jit
 def box(tile: gl.shared_memory_descriptor, ROW: gl.constexpr, COLUMN: gl.constexpr) -> gl.shared_memory_descriptor:
     """What one TMA copy moves of a step's tile: 64 columns of a pair of heads."""
-    SHAPE: gl.constexpr = [tile.shape[1] // 32, 2 * HALF, 64]
+    SHAPE: gl.constexpr = [tile.shape[1] // 32, 2 * SUBTILE, 64]
     return reinterpret(tile, tile.dtype, SHAPE, tile.layout).index(COLUMN // 32 + ROW // 32)
 
 
 @gluon.jit
-def post(shared: Shared, n: gl.tensor, stop: gl.tuple) -> None:
-    """Publishes the leading fields of the block's stop `n`."""
+def post(shared: Shared, n: gl.tensor, q_tile: gl.tuple) -> None:
+    """Publishes the leading fields of the block's q tile `n`."""
+    # The `uniform` zero keeps the tests of `field` from being hoisted into predicates.
     field = gl.arange(0, FIELDS, gl.BlockedLayout([1], [32], [4], [0])) + registers.uniform(gl.to_tensor(0))
     record = gl.zeros_like(field)
-    for i in gl.static_range(len(stop)):
-        record = gl.where(field == i, stop[i].to(gl.int32), record)
-    full = rings.acquire(shared.stop_ring, n)
-    slot(shared.stops, n).store(record)
-    rings.arrive(full)
+    for i in gl.static_range(len(q_tile)):
+        record = gl.where(field == i, q_tile[i].to(gl.int32), record)
+    full = pipelines.acquire(shared.q_tiles, n)
+    buffer(shared.q_tiles, n).store(record)
+    pipelines.arrive(full)
 
 
 @gluon.jit
-def read(shared: Shared, n: gl.tensor) -> Stop:
+def read(shared: Shared, n: gl.tensor) -> QTile:
     """Only the fields that are used get loaded."""
-    record = slot(shared.stops, n)
+    record = buffer(shared.q_tiles, n)
     x: gl.tuple = ()
     for i in gl.static_range(FIELDS):
-        x += (rings.scalar(record.slice(i, 1, 0)),)
-    return Stop(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11], x[12], x[13], x[14], x[15])
+        x += (pipelines.scalar(record.slice(i, 1, 0)),)
+    return QTile(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11], x[12], x[13], x[14], x[15])
 
 
 @gluon.jit
-def first_key(stop: Stop) -> gl.tensor:
-    return fold.first_key(stop.hi, stop.begin)
+def first_key(q_tile: QTile) -> gl.tensor:
+    return triangles.first_key(q_tile.hi, q_tile.begin)
 
 
 @gluon.jit
-def sequence_of(stop: Stop) -> Sequence:
-    """The sequence from this stop on."""
-    keys = Band(stop.lo, stop.hi, stop.keys_begin, stop.keys_end)
-    queries = Band(1 - stop.hi, 1 - stop.lo, stop.begin, stop.end)
-    return Sequence(stop.batch, keys.begin, keys.end, keys, queries, stop.holes != 0)
+def sequence_of(q_tile: QTile) -> Sequence:
+    """The sequence from this q tile on."""
+    keys = Band(q_tile.lo, q_tile.hi, q_tile.keys_begin, q_tile.keys_end)
+    queries = Band(1 - q_tile.hi, 1 - q_tile.lo, q_tile.begin, q_tile.end)
+    return Sequence(q_tile.batch, keys.begin, keys.end, keys, queries, q_tile.holes != 0)
 
 
 @gluon.jit
 def reaches(shared: Shared, n: gl.tensor) -> gl.tensor:
-    """Waits for stop `n`, and tells whether the block has one."""
-    rings.wait(shared.stop_ring, n)
+    """Waits for q tile `n`, and tells whether the block has one."""
+    pipelines.wait(shared.q_tiles, n)
     return registers.uniform(read(shared, n).fresh) > 0

@@ -1,4 +1,4 @@
-"""Folds the two triangles at the ends of a window of 128 keys into one tile.
+"""Overlays the two triangles at the ends of a window of 128 keys in one tile.
 
 `SIZE` queries see the keys of `128 // SIZE + 1` tiles of `SIZE` keys. Query `i` may see the newest tile up to column
 `i`, and the oldest tile only after it. `query` holds each row's `i`.
@@ -24,12 +24,12 @@ def in_newest(query: gl.tensor, SIZE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def fold(oldest: gl.tensor, newest: gl.tensor, query: gl.tensor) -> gl.tensor:
+def overlay(oldest: gl.tensor, newest: gl.tensor, query: gl.tensor) -> gl.tensor:
     return gl.where(in_newest(query, newest.shape[1]), newest, oldest)
 
 
 @gluon.jit
-def unfold(x: gl.tensor, query: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def separate(x: gl.tensor, query: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The oldest and the newest tile, each with zeros in the other's triangle."""
     newest = in_newest(query, x.shape[1])
     return gl.where(newest, 0.0, x), gl.where(newest, x, 0.0)
@@ -43,18 +43,20 @@ def first_key(hi: gl.tensor, begin: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def needs_mask(sequence: Sequence, begin: gl.tensor, SIZE: gl.constexpr) -> gl.tensor:
-    """Away from a sequence's ends, folding is all the mask that a window of 128 needs."""
+    """Away from a sequence's ends, the overlay is all the mask that a window of 128 needs."""
     start, end = reach(sequence.keys, begin, begin + SIZE)
     return (end - start < WIDTH + SIZE - 1) | sequence.holes
 
 
 @gluon.jit
-def hide(x: gl.tuple, call: Call, sequence: Sequence, begin: gl.tensor, query: gl.tensor) -> gl.tuple:
-    """Masks the scores of the folded tile, which comes first, and of the tiles in the middle."""
+def apply_mask(x: gl.tuple, call: Call, sequence: Sequence, begin: gl.tensor, query: gl.tensor) -> gl.tuple:
+    """Masks the scores of the overlaid tile, which comes first, and of the tiles in the middle."""
     SIZE: gl.constexpr = x[0].shape[1]
     start = first_key(sequence.keys.hi, begin)
-    oldest = tiles.hide(x[0], call, sequence, begin, start, query, SIZE)
-    hidden: gl.tuple = (fold(oldest, tiles.hide(x[0], call, sequence, begin, start + WIDTH, query, SIZE), query),)
+    oldest = tiles.apply_mask(x[0], call, sequence, begin, start, query, SIZE)
+    masked: gl.tuple = (
+        overlay(oldest, tiles.apply_mask(x[0], call, sequence, begin, start + WIDTH, query, SIZE), query),
+    )
     for i in gl.static_range(1, len(x)):
-        hidden += (tiles.hide(x[i], call, sequence, begin, start + i * SIZE, query, SIZE),)
-    return hidden
+        masked += (tiles.apply_mask(x[i], call, sequence, begin, start + i * SIZE, query, SIZE),)
+    return masked
