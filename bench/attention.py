@@ -1,5 +1,6 @@
 """Measures attention alone: one layer, or a model's stack of them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import simulator, timing
-from .cases import BACKWARD_PASSES, Case, Unsupported
+from .cases import BACKWARD_PASSES, CHAIN_LAYERS, Case, Unsupported
 from .check import check
 from .implementations import Implementation
 from .implementations.fold import Attend
@@ -55,8 +56,13 @@ class AttentionWork:
         verdict = self._check(implementation, pass_)
         run = self._call(implementation, pass_, windows)
         if kind == "host":
-            return verdict | timing.host_time(run, device, rounds)
-        return verdict | timing.peak_memory(run, device) | timing.device_time(run, device, rounds)
+            return verdict | self._a_layer(pass_, timing.host_time(run, device, rounds))
+        memory = {} if pass_ == "chain" else timing.peak_memory(run, device)
+        times = timing.device_time(run, device, rounds) | timing.python_time(run, device, rounds)
+        return verdict | memory | self._a_layer(pass_, times)
+
+    def _a_layer(self, pass_: str, times: Fields) -> Fields:
+        return timing.divided(times, CHAIN_LAYERS) if pass_ == "chain" else times
 
     def _layer(self, implementation: Implementation, window: int | None) -> Attend:
         return built(implementation, self.case, window)
@@ -67,6 +73,8 @@ class AttentionWork:
         layers = [by_window[window] for window in windows]
         inputs, dout = self.inputs, self.dout
         wanted = inputs[:3] if implementation.role == "bare" else inputs
+        if pass_ == "chain":
+            return _chain(layers[0], inputs, dout, implementation.role != "bare")
 
         def forward() -> list[Tensor]:
             return [layer(*inputs) for layer in layers]
@@ -112,3 +120,17 @@ class AttentionWork:
             gpu.launches.clear()
             run()
         return verdict | simulator.counts(gpu.launches, self.case.tokens, self.case.work(pass_)[0])
+
+
+def _chain(layer: Attend, inputs: Sequence[Tensor], dout: Tensor, with_sinks: bool) -> Run:
+    """Each layer's result is the next one's q. Each has leaves of its own, so that autograd sums no gradients."""
+    leaves = [[x.detach().requires_grad_() for x in inputs[1:]] for _ in range(CHAIN_LAYERS)]
+    wanted = [inputs[0], *(x for own in leaves for x in (own if with_sinks else own[:2]))]
+
+    def run() -> None:
+        out = inputs[0]
+        for own in leaves:
+            out = layer(out, *own)
+        torch.autograd.grad(out, wanted, dout)
+
+    return run

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 # The kinds of measurement, and the passes of each. "inference" is a forward under no_grad; "both" is a forward and
-# its backward.
+# its backward; "chain" is that for one of CHAIN_LAYERS layers that feed each other and share one backward call.
 PASSES = {
-    "time": ("inference", "forward", "backward", "both"),
+    "time": ("inference", "forward", "backward", "both", "chain"),
     "stack": ("inference", "forward", "backward", "both"),
     "rope": ("inference", "forward", "backward", "both"),
-    "host": ("inference", "forward", "backward", "both"),
+    "host": ("inference", "forward", "backward", "both", "chain"),
+    "changing": ("inference", "forward", "both", "chain"),
     "first-call": ("forward", "backward"),
     "count": ("forward", "backward"),
     "cache": ("step", "chunk", "call"),
@@ -23,7 +24,8 @@ PASSES = {
     "library": ("pipeline", "batching", "lora", "sft"),
 }
 NEW_TOKENS = {"step": 1, "chunk": 16, "call": 1}  # of a pass on a cache; "call" is the host's time for a step
-BACKWARD_PASSES = ("backward", "both", "train")
+BACKWARD_PASSES = ("backward", "both", "chain", "train")
+CHAIN_LAYERS = 12
 
 
 class Unsupported(Exception):
@@ -118,6 +120,11 @@ class Case:
     def longest(self) -> int:
         return max(stop - start for start, stop in itertools.pairwise(self.segments))
 
+    def require_one_length(self) -> None:
+        """For whatever makes a mask or a plan for this shape before it is timed."""
+        if self.kind == "changing":
+            raise Unsupported("it is set up for one length")
+
     def cu_seqlens(self) -> Tensor:
         return torch.tensor(self.segments, dtype=torch.int32, device=self.device)
 
@@ -145,7 +152,7 @@ class Case:
 
     def work(self, pass_: str) -> tuple[int, int]:
         """The useful FLOPs of one call, and the fewest bytes that it must move."""
-        if pass_ == "both":
+        if pass_ in ("both", "chain"):
             forward, backward = self.work("forward"), self.work("backward")
             return forward[0] + backward[0], forward[1] + backward[1]
         if self.kind == "model" and pass_ in PASSES["model"]:

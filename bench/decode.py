@@ -65,7 +65,7 @@ class DecodeWork:
             for layer in layers:
                 layer()
         timed = timing.device_time(graph.replay, case.device, rounds)
-        return fields | timed | {name: round(timed[name] / len(layers), 2) for name in ("us", "low", "high")}
+        return fields | timing.divided(timed, len(layers)) | timing.python_time(run, case.device, rounds)
 
     def _call(self, implementation: Implementation, pass_: str) -> Callable[[], Tensor]:
         case, new = self.case, NEW_TOKENS[pass_]

@@ -12,7 +12,7 @@ _ON_PAGE = ("headline", "shapes", "batches", "stack", "training")
 LEGEND = (
     '"vs any" is the time of the fastest peer, with or without sinks, over the row\'s time: above 1, the row is '
     'faster. "vs peer" counts only the peers that compute the sinks. "Of floor" is the least time that the measured '
-    "ceilings allow, over the row's time."
+    'ceilings allow, over the row\'s time. "From Python" is the time of calls back to back, the host included.'
 )
 
 

@@ -88,18 +88,23 @@ def grouped(rows: Sequence[Row], fields: Sequence[str] = WORK) -> list[list[Row]
     return list(groups.values())
 
 
-def fastest(group: Sequence[Row], *roles: str) -> Row | None:
+def fastest(group: Sequence[Row], *roles: str, clock: str = "us") -> Row | None:
     """Among the rows that passed their check."""
-    timed = [row for row in group if row["role"] in roles and row["status"] == "ok" and "us" in row]
-    return min(timed, key=lambda row: row["us"], default=None)
+    timed = [row for row in group if row["role"] in roles and row["status"] == "ok" and clock in row]
+    return min(timed, key=lambda row: row[clock], default=None)
 
 
 def _compare(group: list[Row]) -> None:
-    """`vs_peer` counts only peers that compute the sinks. `vs_any` adds the bare kernels."""
-    bests = {"vs_peer": fastest(group, "peer"), "vs_any": fastest(group, "peer", "bare")}
-    for row in group:
-        if row["status"] == "ok" and "us" in row:
-            row |= {name: best["us"] / row["us"] for name, best in bests.items() if best}
+    """`vs_peer` counts only peers that compute the sinks. The others add the bare kernels."""
+    for name, roles, clock in (
+        ("vs_peer", ("peer",), "us"),
+        ("vs_any", ("peer", "bare"), "us"),
+        ("vs_python", ("peer", "bare"), "python_us"),
+    ):
+        best = fastest(group, *roles, clock=clock)
+        for row in group:
+            if best and row["status"] == "ok" and clock in row:
+                row[name] = best[clock] / row[clock]
 
 
 def _rates(row: Row, ceilings: dict[str, Any]) -> Row:

@@ -52,10 +52,14 @@ def _decode(name: str, kind: str, names: Sequence[str], full: Sequence[tuple[int
 
 _LONG_AND_MANY = (1, 131072), (64, 8192)
 _OUR_DECODERS = ("triton", "cuda")
-_DECODERS = ("auto", *_OUR_DECODERS, "torch-flash", "torch-cudnn", "flex", "fa2", "fa3", "fa3-fwd", "fa4")
+_BARE = ("cudnn-bare", "torch-flash-bare", "fa3-bare", "sdpa")  # The hardest to beat, and none compiles for long.
+_DECODERS = ("auto", *_OUR_DECODERS, "torch-flash", "torch-cudnn", "flex", "fa2", "fa3", "fa3-fwd", "fa4", *_BARE[1:])
 _COMPILED = ("auto", "cudnn", "torch-flash", "flex", "fla")
 # transformers' dense attention takes about a second a row on long inputs, mostly to run out of memory.
-_FUSED = ("auto", *(name for name, x in IMPLEMENTATIONS.items() if x.role == "peer" and x.compiles))
+_FUSED = ("auto", *_BARE, *(name for name, x in IMPLEMENTATIONS.items() if x.role == "peer" and x.compiles))
+_EVERY = (*_FUSED, "peers")
+_ON_HOST: dict[str, Any] = {"batches": (1,), "passes": ("inference", "forward", "both", "chain")}
+_CHANGING: dict[str, Any] = {"batches": (1,), "lengths": (1024,), "passes": ("inference", "both", "chain")}
 _APART: dict[str, Any] = {"passes": ("forward", "backward")}
 _GPU_BACKENDS = [backend for backend in registry.BACKENDS if backend != "eager"]
 _DECODING = ("auto", "torch-flash", "transformers")
@@ -72,7 +76,9 @@ SUITES = {
         Suite("headline", implementations=("all",)),
         *_decode("decode", "cache", _DECODERS, _LONG_AND_MANY),
         Suite("decode", "cache", windows=(128,), batches=(1,), passes=("call",), implementations=_DECODERS),
-        Suite("host", "host", windows=(128,), lengths=(256,), batches=(1,), passes=("inference", "forward", "both")),
+        Suite("host", "host", lengths=(256,), implementations=_EVERY, **_ON_HOST),
+        Suite("changing", "changing", implementations=("auto", "flash-api", *_BARE[1:]), **_CHANGING),
+        Suite("chain", lengths=(512, 8192), batches=(1,), passes=("chain",), implementations=("auto", *_BARE)),
         Suite("rope", "rope", implementations=("auto", "by-name", "transformers-flex", "flex"), **_WITH_ROPE),
         Suite("shapes", models=("3b", "gpt-oss"), implementations=_FUSED),
         Suite("batches", layouts=("padded", "packed"), implementations=_FUSED),
@@ -88,7 +94,7 @@ SUITES = {
         *_decode("caches", "cache", _OUR_DECODERS, _LONG_AND_MANY[:1], layouts=("paged", "fp8")),
         *_decode("caches", "cache", _DECODERS, _LONG_AND_MANY[:1], passes=("chunk",)),
         Suite("wide", windows=(4096,), implementations=_FUSED),
-        Suite("lengths", lengths=(256, 2047, 32768), smoke_length=333, **_APART),
+        Suite("lengths", lengths=(256, 2047, 32768), implementations=_EVERY, smoke_length=333, **_APART),
         Suite("long", windows=(128,), lengths=(131072,), implementations=_FUSED, smoke_length=1024, **_APART),
         Suite("first-call", "first-call", windows=(128,), implementations=_COMPILED, **_APART),
         Suite("first-call", "first-call", windows=(None,), implementations=("auto",), **_APART),
@@ -111,7 +117,7 @@ SUITES = {
         _model("switches", "train", layouts=_LAYOUTS, batches=(2,), **_SWITCHED),
         _model("switches", "decode", **_ON_CPU | {"implementations": ("by-name", "static-cache")}),
         Suite("lengths", lengths=(256, 1023, 4096), passes=("inference",), smoke_length=333),
-        *_decode("decode", "cache", ("auto", "torch-cpu", "transformers"), ((1, 32768), (16, 1000))),
+        *_decode("decode", "cache", ("auto", "torch-cpu", "sdpa", "transformers"), ((1, 32768), (16, 1000))),
         Suite("counts", "count", lengths=(1024,), batches=(1,), implementations=_GPU_BACKENDS),
         *_decode("decode-counts", "cache-count", _OUR_DECODERS, _LONG_AND_MANY),
         _model("memory", "prefill", **_SHORT_AND_LONG),

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from .results import WORK, Row, fastest, grouped
 
 _CLOCKS = {"host": "time until a call returns", "first-call": "compiles included", "count": "counts, not timings"}
-_CLOCKS["cache-count"] = _CLOCKS["count"]
-_PASS_NAMES = {"both": "fwd+bwd", "decode": "decode step", "train": "train step"}
+_CLOCKS |= {"cache-count": _CLOCKS["count"], "changing": "time until a call returns, at a new length each call"}
+_PASS_NAMES = {"both": "fwd+bwd", "chain": "fwd+bwd in a chain", "decode": "decode step", "train": "train step"}
 _PASS_NAMES |= {"step": "1 token", "chunk": "16 tokens", "call": "host time"}
 
 
@@ -27,6 +27,8 @@ def duration(us: float) -> str:
 
 def progress(row: Row) -> str:
     outcome = [duration(row["us"])] if "us" in row else []
+    if "python_us" in row:
+        outcome.append(f"{duration(row['python_us'])} from Python")
     if row["status"] != "ok" or not outcome:
         outcome.append(_note(row)[:160] or "counted")
     return f"{row['suite']}: {label(row)} {pass_name(row)}, {row['impl']}: {'; '.join(outcome)}"
@@ -49,10 +51,12 @@ def summary(rows: Sequence[Row]) -> str:
         row = _ours(group)
         figures = _figures(row)
         line = {"Case": label(group[0]), "Pass": pass_name(group[0]), "Ours": _time(row)}
+        line["From Python"] = figures["From Python"] if row.get("status") == "ok" else ""
         line["Backend"] = "" if row.get("impl") == "auto" else row.get("impl", "")
         line |= {name: figures[name] for name in ("TFLOP/s", "GB/s", "Of floor", "Peak MB")}
-        line["Fastest peer"] = _fastest_peer(group)
-        lines.append(line | {name: figures[name] for name in ("vs any", "vs peer")})
+        line["Fastest peer"] = _fastest_peer(group) or "none ran"
+        line["Fastest from Python"] = _fastest_peer(group, "python_us")
+        lines.append(line | {name: figures[name] for name in ("vs any", "vs peer", "vs any from Python")})
     return _table(lines)
 
 
@@ -64,10 +68,11 @@ def overview(rows: Sequence[Row]) -> str:
         for first, *_ in grouped(rows, ("pass",)):
             group, name = [row for row in case if row["pass"] == first["pass"]], pass_name(first)
             row = _ours(group)
-            ratio = _figures(row)["vs any"]
             line[name.capitalize()] = _time(row)
-            line[f"Peer, {name}"] = _fastest_peer(group) if group else ""
-            line[f"Ratio, {name}"] = f"**{ratio}**" if ratio.startswith("0.") else ratio
+            line[f"Peer, {name}"] = _fastest_peer(group)
+            for heading, figure in (("Ratio", "vs any"), ("Ratio from Python", "vs any from Python")):
+                ratio = _figures(row)[figure]
+                line[f"{heading}, {name}"] = f"**{ratio}**" if ratio.startswith("0.") else ratio
         lines.append(line | {"Note": next(filter(None, map(_note, (x for x in case if x["role"] == "ours"))), "")})
     return _table(lines)
 
@@ -112,9 +117,9 @@ def _time(row: Row) -> str:
     return duration(row["us"]) if row.get("status") == "ok" else row.get("status", "")
 
 
-def _fastest_peer(group: Sequence[Row]) -> str:
-    peer = fastest(group, "peer", "bare")
-    return f"{duration(peer['us'])} {peer['impl']}" if peer else "none ran"
+def _fastest_peer(group: Sequence[Row], clock: str = "us") -> str:
+    peer = fastest(group, "peer", "bare", clock=clock)
+    return f"{duration(peer[clock])} {peer['impl']}" if peer else ""
 
 
 def _figures(row: Row) -> dict[str, str]:
@@ -123,6 +128,7 @@ def _figures(row: Row) -> dict[str, str]:
 
     return {
         "Time": duration(row["us"]) if "us" in row else "",
+        "From Python": duration(row["python_us"]) if "python_us" in row else "",
         "Spread": f"{(row['high'] - row['low']) / row['us']:.1%}" if row.get("samples", 0) > 1 else "",
         "TFLOP/s": shown("tflops"),
         "GB/s": shown("gb_per_s"),
@@ -130,6 +136,7 @@ def _figures(row: Row) -> dict[str, str]:
         "Peak MB": shown("peak_mb", "{:,.0f}"),
         "vs any": shown("vs_any", "{:.2f}x"),
         "vs peer": shown("vs_peer", "{:.2f}x"),
+        "vs any from Python": shown("vs_python", "{:.2f}x"),
     }
 
 

@@ -14,7 +14,7 @@ BURST_SECONDS = 0.012
 MOST_CALLS = 8
 LEAST_REST_SECONDS, MOST_REST_SECONDS = 0.015, 0.1
 CYCLES_PER_SECOND = 2e9  # No less than a GPU's clock rate, or nearly: a slower clock only lengthens the rest.
-HOST_CALLS = 20
+MOST_HOST_CALLS, HOST_SECONDS = 20, 0.02
 
 
 def summary(seconds: Sequence[float]) -> Fields:
@@ -44,16 +44,34 @@ def wall_time(run: Run, device: str, rounds: int) -> Fields:
     return summary([once(run, device) for _ in range(rounds * calls)])
 
 
+def divided(fields: Fields, layers: int) -> Fields:
+    """The times of one layer, from those of a call that ran several."""
+    return fields | {
+        name: round(fields[name] / layers, 2) for name in fields.keys() & {"us", "low", "high", "python_us"}
+    }
+
+
 def host_time(run: Run, device: str, rounds: int) -> Fields:
     """The time until a call returns, without waiting for the device."""
-    samples = []
-    for _ in range(1 + 3 * rounds):
+    return summary(_back_to_back(run, device, 1 + 3 * rounds, wait=False)[1:])
+
+
+def python_time(run: Run, device: str, rounds: int) -> Fields:
+    """What a loop in Python gets: calls back to back, then one wait. The slower of host and device decides it."""
+    return {} if device == "cpu" else {"python_us": summary(_back_to_back(run, device, rounds, wait=True))["us"]}
+
+
+def _back_to_back(run: Run, device: str, samples: int, wait: bool) -> list[float]:
+    calls, seconds = max(1, min(MOST_HOST_CALLS, int(HOST_SECONDS / once(run, device)))), []
+    for _ in range(samples):
         synchronize(device)
         start = time.perf_counter()
-        for _ in range(HOST_CALLS):
+        for _ in range(calls):
             run()
-        samples.append((time.perf_counter() - start) / HOST_CALLS)
-    return summary(samples[1:])
+        if wait:
+            synchronize(device)
+        seconds.append((time.perf_counter() - start) / calls)
+    return seconds
 
 
 def device_time(run: Run, device: str, rounds: int) -> Fields:

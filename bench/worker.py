@@ -11,6 +11,7 @@ import torch
 from . import timing
 from .attention import AttentionWork
 from .cases import BACKWARD_PASSES, Case, Unsupported
+from .changing import ChangingWork
 from .decode import DecodeWork
 from .implementations import Implementation
 from .libraries import LibraryWork
@@ -23,6 +24,7 @@ _KINDS: dict[str, type[Work]] = {
     "model": ModelWork,
     "library": LibraryWork,
     "rope": RopeWork,
+    "changing": ChangingWork,
     "cache": DecodeWork,
     "cache-count": DecodeWork,
 }

@@ -45,6 +45,7 @@ IMPLEMENTATIONS = {
         *_with_bare(Implementation("torch-cudnn", "peer", libraries.torch_cudnn)),
         *_with_bare(Implementation("torch-flash", "peer", libraries.torch_flash, decodes=True)),
         *_with_bare(Implementation("torch-cpu", "peer", libraries.torch_cpu, ("cpu",), compiles=False)),
+        Implementation("sdpa", "bare", libraries.sdpa, ("cpu", "cuda"), compiles=False),
         *_with_bare(Implementation("flex", "peer", flex.build)),
         # Autotuning needs the device to itself, so this one is not compiled ahead.
         Implementation("flex-tuned", "peer", partial(flex.build, tuned=True), (), compiles=False),

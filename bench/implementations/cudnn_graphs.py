@@ -14,6 +14,7 @@ _OUTPUTS = {"sdpa": ("o", "stats"), "sdpa_backward": ("dq", "dk", "dv")}
 
 
 def build(case: Case, sinks: bool = True) -> Attend:
+    case.require_one_length()
     graphs = Graphs(case)
     return lambda q, k, v, sink_logits: _Attention.apply(graphs, q, k, v, sink_logits.float() if sinks else None)
 

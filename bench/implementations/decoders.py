@@ -12,7 +12,7 @@ from . import Implementation, flex
 from .fold import Attend, folded
 
 _WITH_KVCACHE = {"fa2": "flash_attn", "fa3": "flash_attn_interface", "fa3-fwd": "fa3_fwd_interface"}
-_ONE_QUERY = ("torch-cudnn", "torch-cpu", "flex", "transformers")  # they need no mask for it
+_ONE_QUERY = ("torch-cudnn", "torch-cpu", "sdpa", "flex", "transformers")  # they need no mask for it
 
 
 def decoder(implementation: Implementation, case: Case) -> Attend:

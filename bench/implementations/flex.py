@@ -58,6 +58,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, mask: BlockMas
 
 def block_mask(case: Case) -> BlockMask:
     """What `create_block_mask` returns, without evaluating every (query, key) pair."""
+    case.require_one_length()
     first, tokens, window = case.first_keys(), case.shape[1], case.window
 
     def causal(b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 import granite_swa_kernels
 from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_varlen_func
@@ -47,15 +48,30 @@ def transformers(case: Case) -> Attend:
     tokens = case.shape[1]
     if case.device == "cpu" and case.shape[0] * case.model.heads * tokens**2 > 2**29:
         raise Unsupported("its scores would take over 2 GiB of host memory")
-    positions = torch.arange(tokens, device=case.device)
-    hidden = (positions < case.first_keys()[:, None, :, None]) | (positions > positions[:, None])
-    mask = torch.zeros_like(hidden, dtype=case.dtype).masked_fill_(hidden, torch.finfo(case.dtype).min)
+    mask = _additive_mask(case)
     group = case.model.heads // case.model.kv_heads
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
         module: Any = SimpleNamespace(num_key_value_groups=group, sinks=sinks, training=False)
         q, k, v = _heads_first(q, k, v)
         return eager_attention_forward(module, q, k, v, mask, case.scale)[0]
+
+    return attend
+
+
+def sdpa(case: Case) -> Attend:
+    """`scaled_dot_product_attention`, which picks its own kernel and has no sinks."""
+    options: dict[str, Any] = {"is_causal": case.length > 1, "enable_gqa": True}
+    if masked := case.window or case.layout != "dense":
+        if case.shape[0] * case.shape[1] ** 2 > 2**28:
+            raise Unsupported("its dense mask would have over 2**28 elements")
+        options = {"attn_mask": _additive_mask(case).clamp_(min=-65504)}  # torch's value for a hidden key in cuDNN
+    group = case.model.heads // case.model.kv_heads
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+        if masked:  # With a mask, shared key heads would take the unfused path on most GPUs.
+            k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
+        return scaled_dot_product_attention(*_heads_first(q, k, v), scale=case.scale, **options).transpose(1, 2)
 
     return attend
 
@@ -152,6 +168,13 @@ def _packed(case: Case, varlen: Any, options: dict[str, Any]) -> Kernel:
         return out[None], lse[None]
 
     return kernel
+
+
+def _additive_mask(case: Case) -> Tensor:
+    case.require_one_length()
+    positions = torch.arange(case.shape[1], device=case.device)
+    hidden = (positions < case.first_keys()[:, None, :, None]) | (positions > positions[:, None])
+    return torch.zeros_like(hidden, dtype=case.dtype).masked_fill_(hidden, torch.finfo(case.dtype).min)
 
 
 def _require_plain_causal(case: Case) -> None:

@@ -127,8 +127,10 @@ def write(path, outcomes, lengths=(8192,), **header):
     for length in lengths:
         planned = job(outcomes, length, "headline" if length == 8192 else "lengths")
         for implementation, pass_ in planned.rows[::2]:
-            status, us = outcomes[implementation.name]
-            fields = {"status": status, "note": "why"} | ({"us": us} if us else {})
+            status, *times = outcomes[implementation.name]
+            fields = {"status": status, "note": "why"} | dict(
+                zip(("us", "python_us"), filter(None, times), strict=False)
+            )
             run.add(results.new_row(planned, implementation, pass_) | fields)
     return path
 
@@ -143,6 +145,20 @@ def test_ratios_and_merging(tmp_path):
     assert (rows["auto"]["vs_peer"], rows["auto"]["vs_any"]) == (2, 1.5)
     assert rows["auto"]["of_floor"] == pytest.approx(12368 * 32768 / 3e12 / 200e-6)
     assert "vs_peer" not in rows["cheat"]
+
+
+def test_each_clock_has_its_own_fastest_peer(tmp_path):
+    outcomes = {"auto": ("ok", 200, 900), "alone": ("ok", 300, 600), "peer": ("ok", 400, 450), "x": ("wrong", 1, 1)}
+    rows = results.load([write(tmp_path / "a.json", outcomes)])["A GPU"]
+    headings, _, cells = ([cell.strip() for cell in line.split("|")] for line in tables.summary(rows).splitlines())
+    line = dict(zip(headings, cells, strict=True))
+    assert [line[x] for x in ("Ours", "Fastest peer", "vs any")] == ["200 us", "300 us alone", "1.50x"]
+    assert [line[x] for x in ("From Python", "Fastest from Python", "vs any from Python")] == [
+        "900 us",
+        "450 us peer",
+        "0.50x",
+    ]
+    assert "**0.50x**" in tables.overview(rows)
 
 
 def test_another_method_is_never_mixed_into_a_ratio(tmp_path):

@@ -83,7 +83,7 @@ def test_selectors_replace_axes():
 def test_decode_rows_are_checked_and_timed(window, layout, monkeypatch):
     work = DecodeWork(Case("cache", MODELS["3b"], layout, 2, 70, window, "cpu"))
     rows = [("auto", "step"), ("auto", "chunk"), ("auto", "call")]
-    rows += [(name, "step") for name in ("torch-cpu", "torch-cpu-bare", "transformers") if layout == "dense"]
+    rows += [(name, "step") for name in ("torch-cpu", "torch-cpu-bare", "sdpa", "transformers") if layout == "dense"]
     assert [work.measure(IMPLEMENTATIONS[name], pass_, 1)["status"] for name, pass_ in rows] == ["ok"] * len(rows)
     assert work.case.work("step") == (
         4 * 2 * (window or 70) * 20 * 64,
