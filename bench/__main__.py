@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from . import machine, report, results, suites, tables
-from .cases import MODELS, PASSES
+from .cases import BATCH_LAYOUTS, MODELS, PASSES
 from .implementations import IMPLEMENTATIONS
 from .runner import Runner
 
@@ -41,7 +41,7 @@ def measure(arguments: Sequence[str]) -> int:
         "--suite", nargs="+", default=(), choices=suites.SUITE_NAMES, help="default: all of the device's"
     )
     select("--model", dest="models", nargs="+", choices=MODELS)
-    select("--layout", dest="layouts", nargs="+", choices=("dense", "padded", "packed", "paged", "fp8"))
+    select("--layout", dest="layouts", nargs="+", choices=(*BATCH_LAYOUTS, "paged", "fp8"))
     select("--window", dest="windows", nargs="+", type=window, metavar="KEYS|full")
     select("--length", dest="lengths", nargs="+", type=positive, metavar="TOKENS")
     select("--batch", dest="batches", nargs="+", type=positive, metavar="ROWS")
@@ -49,9 +49,10 @@ def measure(arguments: Sequence[str]) -> int:
     select("--impl", dest="implementations", nargs="+", choices=(*suites.GROUPS, *IMPLEMENTATIONS))
     option = parser.add_argument
     option("--smoke", action="store_true", help="one short case of each suite, timed for one round")
+    option("--seed", type=int, default=0, help="of the shapes in the `drawn` suite (default: 0)")
     option("--list", action="store_true", help="print the cases and stop")
     option("--device", choices=("cuda", "cpu"), help="default: cuda if there is one")
-    option("--budget", type=positive, metavar="SECONDS", help="stop after this long (default: 280, or 900 on a CPU)")
+    option("--budget", type=positive, metavar="SECONDS", help="stop after this long (default: 480, or 900 on a CPU)")
     option("--timeout", type=positive, metavar="SECONDS", help="for one row (default: 90, or 300 on a CPU)")
     option("--rounds", type=positive, help="bursts of calls to time for each row (default: 3)")
     option("--workers", type=positive, help="processes that compile ahead (default: one a core, or 1 on a CPU)")
@@ -65,7 +66,7 @@ def measure(arguments: Sequence[str]) -> int:
     device = args.device or ("cuda" if gpu else "cpu")
     selectors = {name: getattr(args, name) for name in SELECTORS if getattr(args, name)}
     try:
-        jobs = suites.plan(device, args.suite, args.smoke, **selectors)
+        jobs = suites.plan(device, args.suite, args.smoke, args.seed, **selectors)
     except ValueError as error:
         parser.error(str(error))
     if args.list:
@@ -88,7 +89,7 @@ def measure(arguments: Sequence[str]) -> int:
     runner = Runner(
         run,
         device,
-        budget=args.budget or (280 if gpu else 900),
+        budget=args.budget or (480 if gpu else 900),
         timeout=args.timeout or (90 if gpu else 300),
         workers=args.workers or max(1, workers),
         rounds=args.rounds or (1 if args.smoke else 3),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import simulator, timing
-from .cases import BACKWARD_PASSES, CHAIN_LAYERS, Case, Unsupported
+from .cases import BACKWARD_PASSES, BATCH_LAYOUTS, CHAIN_LAYERS, Case, Unsupported
 from .check import check
 from .implementations import Implementation
 from .implementations.fold import Attend
@@ -32,7 +32,7 @@ class AttentionWork:
     """One case's inputs, and the measurements on them."""
 
     def __init__(self, case: Case) -> None:
-        if case.layout not in ("dense", "padded", "packed"):
+        if case.layout not in BATCH_LAYOUTS:
             raise Unsupported(f"the {case.layout} layout is for the decode rows")
         self.case = case
         torch.manual_seed(0)
@@ -57,6 +57,12 @@ class AttentionWork:
         run = self._call(implementation, pass_, windows)
         if kind == "host":
             return verdict | self._a_layer(pass_, timing.host_time(run, device, rounds))
+        if kind == "held":
+            from .contention import held_sms
+
+            timing.device_time(run, device, 1)  # Loads every kernel and fills the allocator's cache.
+            with held_sms(device):
+                return verdict | timing.device_time(run, device, rounds)
         memory = {} if pass_ == "chain" else timing.peak_memory(run, device)
         times = timing.device_time(run, device, rounds) | timing.python_time(run, device, rounds)
         return verdict | memory | self._a_layer(pass_, times)

@@ -1,9 +1,11 @@
 """What is measured, and the least work that it takes."""
 
 import itertools
+import math
 import random
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ PASSES = {
     "rope": ("inference", "forward", "backward", "both"),
     "host": ("inference", "forward", "backward", "both", "chain"),
     "changing": ("inference", "forward", "both", "chain"),
+    "held": ("inference", "forward", "backward", "both"),
     "first-call": ("forward", "backward"),
     "count": ("forward", "backward"),
     "cache": ("step", "chunk", "call"),
@@ -26,6 +29,8 @@ PASSES = {
 NEW_TOKENS = {"step": 1, "chunk": 16, "call": 1}  # of a pass on a cache; "call" is the host's time for a step
 BACKWARD_PASSES = ("backward", "both", "chain", "train")
 CHAIN_LAYERS = 12
+HELD_SMS = 8
+BATCH_LAYOUTS = ("dense", "padded", "packed", "ragged")
 
 
 class Unsupported(Exception):
@@ -67,8 +72,9 @@ class Case:
 
     kind: str
     model: Model
-    layout: str  # "dense"; "padded" on the left; or "packed", documents of up to `length` tokens in one row
-    # A cache is "dense", "paged" or "fp8".
+    # "dense"; "padded" on the left; "packed", documents of up to `length` tokens in one row; or "ragged", `batch`
+    # documents of median `length` in one row. A cache is "dense", "paged" or "fp8".
+    layout: str
     batch: int
     length: int
     window: int | None
@@ -83,9 +89,13 @@ class Case:
         return float(self.model.dim**-0.5)
 
     @property
+    def packed(self) -> bool:
+        return self.layout in ("packed", "ragged")
+
+    @property
     def shape(self) -> tuple[int, int]:
         """The leading dimensions of q, k and v."""
-        return (1, self.batch * self.length) if self.layout == "packed" else (self.batch, self.length)
+        return (1, self.documents[-1].stop) if self.packed else (self.batch, self.length)
 
     @property
     def windows(self) -> list[int | None]:
@@ -96,6 +106,10 @@ class Case:
     def documents(self) -> list[range]:
         """The tokens of each sequence, numbered through the flattened batch. Padding belongs to none."""
         draw, length, total = random.Random(0).randint, self.length, self.batch * self.length
+        if self.layout == "ragged":  # Log-normal, with a mean of 1.5 times the median.
+            logs = (NormalDist(0, 0.9).inv_cdf((i + 0.5) / self.batch) for i in range(self.batch))
+            lengths = random.Random(0).sample([math.ceil(length * math.exp(x)) for x in logs], self.batch)
+            return [range(*pair) for pair in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
         if self.layout == "packed":
             edges = [0]
             while edges[-1] < total:

@@ -1,13 +1,16 @@
 """The default sets of rows, most important first, and how selectors change them."""
 
 import itertools
+import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from granite_swa_kernels.backends import registry
 
-from .cases import MODELS, PASSES, Case
+from .cases import BATCH_LAYOUTS, MODELS, PASSES, Case
 from .implementations import IMPLEMENTATIONS, Implementation
 
 GROUPS = {"ours": ("ours",), "peers": ("peer",), "bare": ("bare",), "all": ("ours", "peer", "bare")}
@@ -28,6 +31,7 @@ class Suite:
     passes: Sequence[str] = ("forward", "backward", "both")
     implementations: Sequence[str] = ("auto", "peers")
     smoke_length: int = 512
+    draws: int = 0  # so many random cases, in place of the grid
 
 
 def _model(name: str, pass_: str, **axes: Any) -> Suite:
@@ -50,6 +54,19 @@ def _decode(name: str, kind: str, names: Sequence[str], full: Sequence[tuple[int
     return [*(Suite(name, kind, windows=(None,), batches=(b,), lengths=(n,), **axes) for b, n in full), window]
 
 
+def _training(**axes: Any) -> list[Suite]:
+    """Short, many and wide: where kernels that were tuned at the headline shape have lost."""
+    grid = partial(Suite, "training", **axes)
+    short = (1, 512), (1, 2048), (1, 8192), (256, 128)
+    return [
+        grid(windows=(64, 128, 256, 512, 1024, 4096, None)),
+        *(grid(windows=(128,), batches=(b,), lengths=(n,)) for b, n in short),
+        *(grid(windows=(None,), batches=(b,), lengths=(n,)) for b, n in ((4, 2048), (16, 2048), (64, 512))),
+        grid(windows=(None,), layouts=("ragged",), batches=(72,), lengths=(300,)),
+        grid(windows=(None,), models=("3b", "gpt-oss")),
+    ]
+
+
 _LONG_AND_MANY = (1, 131072), (64, 8192)
 _OUR_DECODERS = ("triton", "cuda")
 _BARE = ("cudnn-bare", "torch-flash-bare", "fa3-bare", "sdpa")  # The hardest to beat, and none compiles for long.
@@ -57,6 +74,7 @@ _DECODERS = ("auto", *_OUR_DECODERS, "torch-flash", "torch-cudnn", "flex", "fa2"
 _COMPILED = ("auto", "cudnn", "torch-flash", "flex", "fla")
 # transformers' dense attention takes about a second a row on long inputs, mostly to run out of memory.
 _FUSED = ("auto", *_BARE, *(name for name, x in IMPLEMENTATIONS.items() if x.role == "peer" and x.compiles))
+_HARDEST = ("auto", *_BARE)
 _EVERY = (*_FUSED, "peers")
 _ON_HOST: dict[str, Any] = {"batches": (1,), "passes": ("inference", "forward", "both", "chain")}
 _CHANGING: dict[str, Any] = {"batches": (1,), "lengths": (1024,), "passes": ("inference", "both", "chain")}
@@ -78,11 +96,14 @@ SUITES = {
         Suite("decode", "cache", windows=(128,), batches=(1,), passes=("call",), implementations=_DECODERS),
         Suite("host", "host", lengths=(256,), implementations=_EVERY, **_ON_HOST),
         Suite("changing", "changing", implementations=("auto", "flash-api", *_BARE[1:]), **_CHANGING),
-        Suite("chain", lengths=(512, 8192), batches=(1,), passes=("chain",), implementations=("auto", *_BARE)),
+        Suite("chain", lengths=(512, 8192), batches=(1,), passes=("chain",), implementations=_HARDEST),
         Suite("rope", "rope", implementations=("auto", "by-name", "transformers-flex", "flex"), **_WITH_ROPE),
         Suite("shapes", models=("3b", "gpt-oss"), implementations=_FUSED),
         Suite("batches", layouts=("padded", "packed"), implementations=_FUSED),
         Suite("stack", "stack", windows=(128,), passes=("forward", "both"), implementations=_FUSED),
+        *_training(implementations=_HARDEST),
+        Suite("drawn", passes=("forward", "both"), implementations=_HARDEST, draws=12),
+        Suite("held", "held", implementations=_HARDEST, **_APART),
         _model("train", "train", lengths=(8192, 2048)),
         _model("generate", "prefill"),
         _model("generate", "decode", lengths=(2048,), batches=(1, 8), implementations=_DECODING),
@@ -110,6 +131,7 @@ SUITES = {
         Suite("shapes", models=("3b", "gpt-oss"), lengths=(1024,), batches=(1,), passes=("inference",)),
         Suite("batches", layouts=("padded", "packed"), lengths=(1024,), passes=("inference",)),
         Suite("stack", "stack", windows=(128,), lengths=(512,), batches=(1,), passes=("inference",)),
+        Suite("drawn", passes=("inference", "both"), implementations=("auto", "bare"), draws=6),
         _model("train", "train", **_ON_CPU),
         _model("generate", "prefill", **_ON_CPU),
         _model("generate", "decode", **_ON_CPU),
@@ -138,13 +160,15 @@ class Job:
     rows: list[tuple[Implementation, str]]  # each with its pass
 
 
-def plan(device: str, names: Sequence[str] = (), smoke: bool = False, **selectors: Sequence[Any]) -> list[Job]:
+def plan(
+    device: str, names: Sequence[str] = (), smoke: bool = False, seed: int = 0, **selectors: Sequence[Any]
+) -> list[Job]:
     """The named suites, or all. Each selector replaces the field of `Suite` that has its name."""
     known = list(dict.fromkeys(suite.name for suite in SUITES[device]))
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"no suite {', '.join(unknown)} on {device}; the suites are {', '.join(known)}")
     jobs: list[Job] = []
-    for suite in SUITES[device]:
+    for suite in (grid for x in SUITES[device] for grid in _drawn(x, device, seed)[: 1 if smoke else None] or [x]):
         if names and suite.name not in names:
             continue
         suite = replace(_smoke(suite) if smoke else suite, **selectors)  # type: ignore[arg-type]
@@ -161,6 +185,22 @@ def plan(device: str, names: Sequence[str] = (), smoke: bool = False, **selector
     if not jobs:
         raise ValueError("these selectors leave no row: the chosen suites have none of the chosen passes")
     return jobs
+
+
+def _drawn(suite: Suite, device: str, seed: int) -> list[Suite]:
+    """Cases that nothing was tuned to. A third have window 128, a third are full, and a third have any window."""
+    draw, most, cases = random.Random(seed), BATCH_TOKENS[device], []
+
+    def between(low: int, high: int) -> int:
+        return round(low * math.pow(high / low, draw.random()))
+
+    for i in range(suite.draws):
+        tokens = between(most // 16, most)
+        length = between(32, tokens)
+        case: dict[str, Any] = {"lengths": (length,), "batches": (tokens // length,)}
+        case |= {"models": (draw.choice(("2b", "3b", "gpt-oss")),), "layouts": (draw.choice(BATCH_LAYOUTS),)}
+        cases.append(replace(suite, windows=((128, None, between(8, length))[i % 3],), **case))
+    return cases
 
 
 def _smoke(suite: Suite) -> Suite:

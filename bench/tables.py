@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from .cases import HELD_SMS
 from .results import WORK, Row, fastest, grouped
 
 _CLOCKS = {"host": "time until a call returns", "first-call": "compiles included", "count": "counts, not timings"}
 _CLOCKS |= {"cache-count": _CLOCKS["count"], "changing": "time until a call returns, at a new length each call"}
+_CLOCKS["held"] = f"while another kernel holds {HELD_SMS} SMs"
 _PASS_NAMES = {"both": "fwd+bwd", "chain": "fwd+bwd in a chain", "decode": "decode step", "train": "train step"}
 _PASS_NAMES |= {"step": "1 token", "chunk": "16 tokens", "call": "host time"}
 

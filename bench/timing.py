@@ -101,7 +101,8 @@ def _burst(run: Run, evictor: torch.Tensor, calls: int, rest: float) -> tuple[li
     """Each call's device seconds, the host's seconds for all, and whether all were queued before the rest ended."""
     rested, *events = (torch.cuda.Event(enable_timing=True) for _ in range(1 + 2 * calls))
     pairs = list(zip(events[::2], events[1::2], strict=True))
-    torch.cuda.synchronize()
+    stream = torch.cuda.current_stream()  # Another stream may be holding SMs, so the whole device is not waited for.
+    stream.synchronize()
     began = time.perf_counter()
     torch.cuda._sleep(int(rest * CYCLES_PER_SECOND))
     rested.record()
@@ -111,7 +112,7 @@ def _burst(run: Run, evictor: torch.Tensor, calls: int, rest: float) -> tuple[li
         run()
         end.record()
     host_seconds, ahead = time.perf_counter() - began, not rested.query()
-    torch.cuda.synchronize()
+    stream.synchronize()
     return [start.elapsed_time(end) / 1e3 for start, end in pairs], host_seconds, ahead
 
 

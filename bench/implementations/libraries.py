@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 def ours(case: Case, backend: str) -> Attend:
     options: dict[str, Any] = {"window": case.window, "scale": case.scale, "backend": backend}
-    if case.layout != "packed":
+    if not case.packed:
         key_mask = case.key_mask() if case.layout == "padded" else None
         return lambda q, k, v, sinks: granite_swa_kernels.attention(q, k, v, sinks, key_mask=key_mask, **options)
     cu = case.cu_seqlens()
@@ -64,7 +64,7 @@ def sdpa(case: Case) -> Attend:
     options: dict[str, Any] = {"is_causal": case.length > 1, "enable_gqa": True}
     if masked := case.window or case.layout != "dense":
         if case.shape[0] * case.shape[1] ** 2 > 2**28:
-            raise Unsupported("its dense mask would have over 2**28 elements")
+            raise Unsupported("with a dense mask it would compute over 2**28 scores a head")
         options = {"attn_mask": _additive_mask(case).clamp_(min=-65504)}  # torch's value for a hidden key in cuDNN
     group = case.model.heads // case.model.kv_heads
 

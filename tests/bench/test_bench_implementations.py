@@ -1,38 +1,24 @@
 """The adapters compute the right function, and the check notices when one does not."""
 
 import itertools
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from bench import check, memory, rope, timing
+from bench import check, memory, rope
 from bench.attention import AttentionWork
-from bench.cases import Case, Model, Unsupported
-from bench.changing import ChangingWork
+from bench.cases import Case, Unsupported
 from bench.implementations import IMPLEMENTATIONS, Implementation, cudnn_graphs, fold, libraries
 from bench.libraries import LibraryWork
 from bench.model import ModelWork
 from granite_swa_kernels import apply_rope
+from tests.bench.tiny import TINY, altered, case, measure
 
-TINY = Model("tiny", 4, 2, 16, layers=2, full_layers=1, mlp=32, vocabulary=64)
-
-
-@pytest.fixture(autouse=True)
-def _no_clock(monkeypatch):
-    monkeypatch.setattr(timing, "once", lambda run, device: (run(), 1.0)[1])
-
-
-def case(layout="dense", window=32, kind="time", length=200):
-    return Case(kind, TINY, layout, 3, length, window, "cpu")
-
-
-def measure(work, implementation, pass_):
-    return work.measure(IMPLEMENTATIONS.get(implementation, implementation), pass_, 1)
+pytestmark = pytest.mark.usefixtures("no_clock")
 
 
 @pytest.mark.parametrize("name", ["auto", "flash-api", "sdpa", "transformers"])
-@pytest.mark.parametrize("layout", ["dense", "padded", "packed"])
+@pytest.mark.parametrize("layout", ["dense", "padded", "packed", "ragged"])
 def test_adapters_pass(name, layout):
     work = AttentionWork(case(layout, kind="stack"))
     assert [measure(work, name, p)["status"] for p in ("inference", "forward", "backward", "both")] == ["ok"] * 4
@@ -49,58 +35,6 @@ def test_other_clocks_check_too(kind, pass_):
 @pytest.mark.parametrize("name", ["torch-cpu", "torch-cpu-bare"])
 def test_folded_sinks_are_exact(name):
     assert measure(AttentionWork(case(window=None)), name, "both")["status"] == "ok"
-
-
-def altered(change):
-    def build(case):
-        attend = libraries.ours(case, "eager")
-        return lambda *inputs: change(attend, *inputs)
-
-    return Implementation("altered", "peer", build, compiles=False)
-
-
-@pytest.mark.parametrize("kind", ["time", "host"])
-def test_a_chain_feeds_each_layer_the_last_and_reports_one(kind, monkeypatch):
-    calls, gradients = [], []
-
-    def logged(attend, q, *others):
-        calls.append((q, out := attend(q, *others)))
-        others[2].register_hook(gradients.append)
-        return out
-
-    def clock(run, device, rounds):
-        calls.clear(), gradients.clear(), run()
-        return {"us": 120.0, "low": 60.0, "high": 240.0, "samples": 1}
-
-    monkeypatch.setattr(timing, "host_time" if kind == "host" else "device_time", clock)
-    monkeypatch.setattr(timing, "python_time", lambda *_: {"python_us": 360.0})
-    row = measure(AttentionWork(case(kind=kind, length=40)), altered(logged), "chain")
-    assert row == {"status": "ok", "us": 10, "low": 5, "high": 20, "samples": 1} | (
-        {"python_us": 30} if kind == "time" else {}
-    )
-    assert [q is out for (_, out), (q, _) in itertools.pairwise(calls)] == [True] * 11
-    assert len(gradients) == 12
-
-
-def test_a_changing_length_is_new_at_each_call_of_each_pass():
-    seen, work = [], ChangingWork(case(kind="changing", length=40))
-    logged = altered(lambda attend, q, *others: (seen.append((q.shape[1], q.is_contiguous())), attend(q, *others))[1])
-    assert [measure(work, logged, pass_)["status"] for pass_ in ("inference", "both")] == ["ok"] * 2
-    assert seen == [(length, True) for length in (20, *range(39, 34, -1), 20, *range(34, 29, -1))]
-    assert measure(work, "auto", "chain")["status"] == "ok"
-
-
-def test_a_changing_length_is_checked_at_another_length():
-    work = ChangingWork(case(kind="changing", length=40))
-    only_at_40 = altered(lambda attend, q, *others: attend(q, *others) * q.shape[1] / 40)
-    assert measure(work, only_at_40, "forward")["status"] == "wrong"
-    assert measure(ChangingWork(case(window=None, kind="changing", length=40)), "sdpa", "both")["status"] == "ok"
-
-
-@pytest.mark.parametrize("name", ["cudnn", "flex", "sdpa", "transformers"])
-def test_a_changing_length_refuses_masks_and_plans_for_one(name):
-    with pytest.raises(Unsupported, match="one length"):
-        measure(ChangingWork(case(kind="changing", length=40)), name, "forward")
 
 
 def leak(attend, q, k, v, sinks):
@@ -216,33 +150,3 @@ def test_cudnn_accepts_the_graphs(layout, monkeypatch):
     AttentionWork(case(layout, kind="count")).warm(IMPLEMENTATIONS["cudnn"], "both")
     assert list(described) == ["sdpa", "sdpa_backward"]
     assert bool(described["sdpa"][1]) == (layout == "packed")
-
-
-@pytest.mark.parametrize("ahead", [True, False])
-def test_device_time_queues_calls_behind_a_rest(monkeypatch, ahead):
-    log = []
-    event = SimpleNamespace(record=lambda: log.append("event"), query=lambda: not ahead, elapsed_time=lambda end: 5.0)
-    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: log.append("wait"))
-    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: log.append("rest"))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=8))
-    row = timing.device_time(lambda: log.append("call"), "meta", rounds=3)
-    assert (row["us"], row["samples"], "host_bound" in row) == (5000, 6, not ahead)
-    assert log[-10:] == ["wait", "rest", "event", *["event", "call", "event"] * 2, "wait"]
-
-
-@pytest.mark.parametrize(("host", "device", "from_python"), [(100, 300, 305), (300, 100, 305), (1, 10000, 10001)])
-def test_from_python_the_slower_side_counts_and_in_host_time_the_host(monkeypatch, host, device, from_python):
-    """A stand-in queue, in microseconds: the device starts a call once it is issued and the last has ended."""
-    at = SimpleNamespace(host=0, device=0)
-
-    def run():
-        at.host += host
-        at.device = max(at.device, at.host) + device
-
-    monkeypatch.setattr(timing, "once", lambda run, _: (host + device) / 1e6)
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: at.host / 1e6))
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: setattr(at, "host", max(at.host, at.device)))
-    assert timing.python_time(run, "cuda", 3)["python_us"] == pytest.approx(from_python, rel=1e-3)
-    assert timing.host_time(run, "cuda", 3)["us"] == host
-    assert timing.python_time(run, "cpu", 3) == {}

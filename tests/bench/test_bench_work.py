@@ -1,12 +1,15 @@
 """The cases, their useful work, and the plan."""
 
+import operator
+import statistics
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from bench import suites
+from bench import results, suites
+from bench.__main__ import ROOT
 from bench.cases import MODELS, Case
 from bench.decode import DecodeWork
 from bench.implementations import IMPLEMENTATIONS, flex
@@ -71,6 +74,31 @@ def test_smoke_touches_every_suite_and_implementation(device):
     assert {job.suite for job in jobs} == {suite.name for suite in suites.SUITES[device]}
     names = {x.name for job in jobs for x, _ in job.rows}
     assert names >= {name for name, x in IMPLEMENTATIONS.items() if device in x.devices}
+
+
+def test_the_training_suite_has_every_shape_of_the_docs():
+    (replays,) = results.load([ROOT / "bench" / "results" / "h100-replays.json"]).values()
+    planned = [results.new_row(job, *row) for job in suites.plan("cuda", ["training"]) for row in job.rows]
+    work = operator.itemgetter(*results.WORK, "impl")
+    assert set(map(work, replays)) <= set(map(work, planned))
+
+
+def test_ragged_documents_have_the_median_and_a_long_tail():
+    case = Case("time", MODELS["2b"], "ragged", 72, 300, None, "cpu")
+    lengths = [len(document) for document in case.documents]
+    assert (len(lengths), case.shape) == (72, (1, sum(lengths)))
+    assert statistics.median(lengths) == pytest.approx(300, abs=1)
+    assert sorted(lengths) != lengths
+    assert max(lengths) > 2000
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_drawn_shapes_follow_their_seed_and_are_in_no_other_suite(device):
+    first, again, other = ([job.case for job in suites.plan(device, ["drawn"], seed=seed)] for seed in (0, 0, 1))
+    assert first == again
+    assert len(first) == {"cuda": 12, "cpu": 6}[device]
+    assert not set(first) & {*other, *(job.case for job in suites.plan(device) if job.suite != "drawn")}
+    assert all(0 < case.tokens <= 2 * suites.BATCH_TOKENS[device] for case in first + other)
 
 
 def test_selectors_replace_axes():
