@@ -83,7 +83,8 @@ class GrowingLayer(DynamicLayer, InPlaceLayer):
 
     def advance(self, tokens: int) -> None:
         assert self._slots is not None
-        self._slots = Slots(self._slots.keys, self._slots.values, self._slots.length + tokens)
+        keys, values, length = self._slots
+        self._slots = Slots(keys, values, length + tokens)
 
     def get_seq_length(self) -> int:
         return super().get_seq_length() if self._slots is None else int(self._slots.length)

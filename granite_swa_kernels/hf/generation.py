@@ -8,8 +8,8 @@ from transformers.generation import GenerationMode
 from transformers.utils.import_utils import is_tracing
 
 from .cache import in_place
+from .compat import CACHE, CACHES, cache_keyword
 from .layer import NAME
-from .modules import CACHE
 from .override import Override
 
 
@@ -38,7 +38,6 @@ def new_cache(model: PreTrainedModel, kwargs: dict[str, Any]) -> dict[str, Any]:
     if model.training or torch.is_grad_enabled() or is_tracing():
         return {}
     use_cache = model.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
-    if not use_cache or kwargs.get("past_key_values") is not None or kwargs.get("cache") is not None:
+    if not use_cache or any(kwargs.get(name) is not None for name in CACHES):
         return {}
-    # The later versions take either name, but not both.
-    return {"past_key_values" if "past_key_values" in kwargs else CACHE: in_place(DynamicCache(config=model.config))}
+    return {cache_keyword(kwargs): in_place(DynamicCache(config=model.config))}

@@ -1,4 +1,7 @@
-"""The attention functions that transformers calls in each layer."""
+"""The attention functions that transformers calls in each layer. Past the first of them, q, k and v are [B, S, H, D].
+
+They run once a layer for each token of `generate`, so what a forward's layers share is worked out in the mask.
+"""
 
 import sys
 from typing import Any
@@ -7,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..api import attention, attention_varlen, attention_with_kvcache
+from . import compat
 from .cache import InPlaceLayer
 from .mask import Mask
 from .packing import DOCUMENTS
@@ -20,107 +24,91 @@ _UNSUPPORTED = ("indices", "block_indices", "position_bias", "sinks")
 
 
 def attention_forward(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Mask | Tensor | None,
-    **options: Any,
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask | Tensor | None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Takes q, k and v as [B, H, S, D]. Returns [B, S, H, Dv], and the weights only if they were asked for."""
-    shared = _kernel_options(options)
-    mask = attention_mask
-    if mask is None and "read_index" in options:  # continuous batching, with the cache already read
-        return _requests(query, key[0].transpose(0, 1), value[0].transpose(0, 1), options)
-    if isinstance(mask, Tensor) and mask.ndim == 4:
-        return _stock_eager(module, query, key, value, mask, options)
+    return attend(module, query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attention_mask, options)
+
+
+def attend(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Mask | Tensor | None, options: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    sinks, scale, softcap = scoring(options)
     if not isinstance(mask, Mask):
-        got = f"shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
-        raise TypeError(f"granite_swa needs the mask from its own mask function or a 4D tensor, got {got}")
+        return _without_own_mask(module, q, k, v, mask, options)
+    if k.shape[1] != mask.kv_length:
+        k, v = compat.announced(k, v, mask.kv_length, mask.kv_offset)
 
-    surplus = key.shape[2] - mask.kv_length
-    if surplus:
-        # A sliding cache that may have to roll back also returns tokens that have left its window.
-        if not 0 < surplus <= mask.kv_offset:
-            raise ValueError(f"the layer has {key.shape[2]} keys, but its attention mask covers {mask.kv_length}")
-        key, value = key[:, :, surplus:], value[:, :, surplus:]
+    window, key_mask = mask.window, mask.key_mask
+    if _decodes(mask, options):
+        k = k if k.dtype == v.dtype else k.to(v.dtype)  # under autocast, transformers' RoPE returns float32
+        end = mask.q_offset + mask.tokens
+        out = attention_with_kvcache(
+            q, k, v, end, sinks, window=window, scale=scale, key_mask=key_mask, softcap=softcap
+        )
+        return out, None
 
-    batch, _, tokens, _ = query.shape
-    documents = options[DOCUMENTS] if _found_early(mask, options) else mask.documents(batch, tokens, options)
+    documents = options[DOCUMENTS] if _found_early(mask, options) else mask.documents(options)
     if documents is not None:
-        documents = documents.to(query.device)
-    if _wants_weights(module, options):
-        return _stock_eager(module, query, key, value, mask.dense(batch, tokens, documents, query.device), options)
-
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if _decodes(mask, tokens, options):
-        del shared["dropout_p"]
-        k, end = k.to(v.dtype), mask.q_offset + tokens  # under autocast, transformers' RoPE returns float32
-        return attention_with_kvcache(q, k, v, end, window=mask.window, key_mask=mask.key_mask, **shared), None
-    shared.update(window=mask.window, causal=mask.causal)
+        documents = documents.to(q.device)
+    if options.get("output_attentions", mask.weights):
+        return _stock_eager(module, q, k, v, mask.dense(documents, q.device), options)
+    dropout_p = options.get("dropout", 0.0)
+    shared = {"window": window, "scale": scale, "causal": mask.causal, "dropout_p": dropout_p, "softcap": softcap}
     if documents is None:
-        return attention(q, k, v, key_mask=mask.key_mask, q_offset=mask.q_offset, **shared), None
-    q, k, v = (x[:, :tokens].flatten(0, 1) for x in (q, k, v))
+        return attention(q, k, v, sinks, key_mask=key_mask, q_offset=mask.q_offset, **shared), None
+    if mask.kv_length != mask.tokens:
+        k, v = k[:, : mask.tokens], v[:, : mask.tokens]
     key_documents = options.get("cu_seq_lens_k")
-    out = attention_varlen(q, k, v, documents, documents if key_documents is None else key_documents, **shared)
-    return out.unflatten(0, (batch, tokens)), None
+    key_documents = documents if key_documents is None else key_documents
+    out = attention_varlen(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), documents, key_documents, sinks, **shared)
+    return out.view(mask.batch, mask.tokens, *out.shape[1:]), None
 
 
 def append_and_attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, cache: Any, mask: Any, options: dict[str, Any]
+    layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]
 ) -> Tensor | None:
-    """The cache's update and the attention as one call, on [B, S, H, D]. None if they have to be made apart."""
-    if not isinstance(mask, Mask) or not _decodes(mask, q.shape[1], options) or _wants_weights(module, options):
+    """The update of a cache's layer and the attention as one call. None if they have to be made apart."""
+    if not isinstance(layer, InPlaceLayer) or not _decodes(mask, options) or (slots := layer.slots(k, v)) is None:
         return None
-    layers = getattr(cache, "layers", ())
-    layer: Any = layers[module.layer_idx] if module.layer_idx < len(layers) else None
-    if not isinstance(layer, InPlaceLayer) or (slots := layer.slots(k, v)) is None:
-        return None
-    shared, window, ring = _kernel_options(options), mask.window, layer.is_sliding
-    del shared["dropout_p"]
+    sinks, scale, softcap = scoring(options)
+    window, ring = mask.window, layer.is_sliding
     if ring:  # as in transformers, a cache that is shorter than the window narrows it
-        window = min(window or slots.keys.shape[1], slots.keys.shape[1])
+        size = slots.keys.shape[1]
+        window = size if window is None or size < window else window
     out: Tensor = attention_with_kvcache(
-        q, *slots, k=k, v=v, ring=ring, window=window, key_mask=mask.token_mask, **shared
+        q, *slots, sinks, k=k, v=v, ring=ring, window=window, scale=scale, key_mask=mask.token_mask, softcap=softcap
     )
-    layer.advance(q.shape[1])
+    layer.advance(mask.tokens)
     return out
 
 
 def paged_attention_forward(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    **options: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Continuous batching, in the transformers versions that leave the paged cache to the attention function."""
     if "read_index" not in options:
         raise ValueError('attn_implementation="paged|granite_swa" runs only under continuous batching')
-    k, v = options["cache"].update(key, value, module.layer_idx, options["read_index"], options["write_index"])
-    return _requests(query, k, v, options)
+    k, v = compat.update_paged_cache(key, value, module.layer_idx, options)
+    return _requests(query[0].transpose(0, 1), k, v, options)
 
 
-def _requests(query: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, None]:
-    """The requests of continuous batching lie end to end: q is [1, H, tokens, D], and k and v are [keys, H, D]."""
-    window, cu_seqlens_k = options.get("sliding_window"), options["cu_seq_lens_k"]
-    if isinstance(cu_seqlens_k, dict):
-        cu_seqlens_k = cu_seqlens_k["full_attention" if window is None else "sliding_attention"]
-    q = query[0].transpose(0, 1)
-    out = attention_varlen(q, k, v, options["cu_seq_lens_q"], cu_seqlens_k, window=window, **_kernel_options(options))
-    return out[None], None
+def scoring(options: dict[str, Any]) -> tuple[Tensor | None, float | None, float | None]:
+    """The sinks, the scale and the softcap."""
+    for name in _UNSUPPORTED:
+        if name in options and options[name] is not None:
+            raise NotImplementedError(f"granite_swa does not support the `{name}` that this model passes to attention")
+    return compat.local_sinks(options.get("s_aux")), options.get("scaling"), options.get("softcap")
 
 
-def _decodes(mask: Mask, tokens: int, options: dict[str, Any]) -> bool:
+def _decodes(mask: Mask, options: dict[str, Any]) -> bool:
     """Whether the decode kernels serve this call: a few tokens after cached ones, in inference."""
-    training = torch.is_grad_enabled() or options.get("dropout")
-    packed = mask.first is not False or options.get("cu_seq_lens_q") is not None
-    return not (training or packed) and mask.causal and tokens <= DECODE_TOKENS
-
-
-def _wants_weights(module: nn.Module, options: dict[str, Any]) -> bool:
-    return bool(options.get("output_attentions", getattr(module.config, "output_attentions", False)))
+    return (
+        mask.first is False
+        and mask.causal
+        and mask.tokens <= DECODE_TOKENS
+        and not (torch.is_grad_enabled() or options.get("dropout") or options.get("output_attentions", mask.weights))
+        and options.get("cu_seq_lens_q") is None
+    )
 
 
 def _found_early(mask: Mask, options: dict[str, Any]) -> bool:
@@ -128,27 +116,31 @@ def _found_early(mask: Mask, options: dict[str, Any]) -> bool:
     return DOCUMENTS in options and mask.first is True and not mask.found
 
 
-def _kernel_options(options: dict[str, Any]) -> dict[str, Any]:
-    for name in _UNSUPPORTED:
-        if options.get(name) is not None:
-            raise NotImplementedError(f"granite_swa does not support the `{name}` that this model passes to attention")
-    sinks = options.get("s_aux")
-    if sinks is not None and hasattr(sinks, "to_local"):  # a DTensor under tensor parallelism, while q is local
-        sinks = sinks.to_local()
-    return {
-        "sinks": sinks,
-        "scale": options.get("scaling"),
-        "dropout_p": options.get("dropout", 0.0),
-        "softcap": options.get("softcap"),
-    }
+def _without_own_mask(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    if mask is None and "read_index" in options:  # continuous batching, with the cache already read
+        return _requests(q[0], k[0], v[0], options)
+    if isinstance(mask, Tensor) and mask.ndim == 4:
+        return _stock_eager(module, q, k, v, mask, options)
+    got = f"shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
+    raise TypeError(f"granite_swa needs the mask from its own mask function or a 4D tensor, got {got}")
+
+
+def _requests(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, None]:
+    """The requests of continuous batching lie end to end: q, k and v are [tokens, H, D]."""
+    sinks, scale, softcap = scoring(options)
+    window, boundaries = options.get("sliding_window"), (options["cu_seq_lens_q"], compat.paged_key_boundaries(options))
+    shared = {"window": window, "scale": scale, "dropout_p": options.get("dropout", 0.0), "softcap": softcap}
+    return attention_varlen(q, k, v, *boundaries, sinks, **shared)[None], None
 
 
 def _stock_eager(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: dict[str, Any]
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
     """The model's own eager attention, for the two requests that are S x S by nature."""
     if mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, torch.finfo(query.dtype).min)
+        mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, torch.finfo(q.dtype).min)
     eager = sys.modules[getattr(module, "stock", type(module)).__module__].eager_attention_forward
-    out, weights = eager(module, query, key, value, mask, **options)
+    out, weights = eager(module, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, **options)
     return out, weights

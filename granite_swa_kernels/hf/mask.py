@@ -27,6 +27,8 @@ _FULL = "granite_swa: the static cache is full; make it with a larger max_cache_
 class Mask:
     """What the layers of one type share in one forward."""
 
+    batch: int
+    tokens: int  # queries in each row
     causal: bool
     window: int | None
     q_offset: int | Tensor  # the key slot of the first query
@@ -35,7 +37,9 @@ class Mask:
     token_mask: Tensor | None  # [B, T], from the first token of the text
     first: bool | Tensor  # whether the queries are all the tokens so far
     starts: Tensor | None  # [B, S - 1], where transformers itself keeps documents apart
+    weights: bool  # whether the config asks for the attention weights
     found: list[Tensor | None] = field(default_factory=list)  # `documents`' answer, shared by the copies from `to`
+    angles: list[Any] = field(default_factory=list)  # where the fused modules keep their RoPE tables
 
     # transformers converts 2D masks, and hands any other back to the mask function.
     ndim: ClassVar[int] = 4
@@ -47,6 +51,8 @@ class Mask:
             return None
         if isinstance(self.kv_offset, Tensor):
             return self.token_mask[:, torch.arange(self.kv_length, device=self.kv_offset.device) + self.kv_offset]
+        if self.token_mask.shape[1] == self.kv_length:
+            return self.token_mask
         return self.token_mask[:, self.kv_offset : self.kv_offset + self.kv_length]
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Mask":
@@ -55,8 +61,9 @@ class Mask:
         }
         return replace(self, **moved)
 
-    def documents(self, batch: int, tokens: int, options: Mapping[str, Any]) -> Tensor | None:
+    def documents(self, options: Mapping[str, Any]) -> Tensor | None:
         """`cu_seqlens` if the batch is packed. Reads from the device on the first call at most."""
+        batch, tokens = self.batch, self.tokens
         if options.get("cu_seq_lens_q") is not None:
             if self.first is not True:
                 raise NotImplementedError("granite_swa supports cu_seq_lens_q only with no cache or a new one")
@@ -74,8 +81,9 @@ class Mask:
             self.found.append(documents)
         return documents
 
-    def dense(self, batch: int, tokens: int, documents: Tensor | None, device: torch.device) -> Tensor:
+    def dense(self, documents: Tensor | None, device: torch.device) -> Tensor:
         """The same mask as a bool tensor [B, 1, S, kv_length], for callers who ask for the attention weights."""
+        batch, tokens = self.batch, self.tokens
         rows, slots = torch.arange(tokens, device=device), torch.arange(self.kv_length, device=device)
         distance = (rows + self.q_offset)[:, None] - slots
         visible = torch.ones(batch, tokens, self.kv_length, dtype=torch.bool, device=device)
@@ -142,9 +150,10 @@ def build_mask(
     found: list[Tensor | None] = [] if starts is None or is_tracing(starts) else [boundaries(starts)]
 
     # The subtraction also copies a tensor offset, which the cache advances in place before attention runs.
-    mask = Mask(causal, window, q_offset - kv_offset, kv_length, kv_offset, token_mask, first, starts, found)
+    keys = q_offset - kv_offset, kv_length, kv_offset, token_mask
+    mask = Mask(batch_size, q_length, causal, window, *keys, first, starts, bool(config.output_attentions), found)
     if first is True and not is_tracing() and (arguments := forward_arguments()) and DOCUMENTS not in arguments:
-        mask.documents(batch_size, q_length, arguments)  # now, so that no layer has to read from the device
+        mask.documents(arguments)  # now, so that no layer has to read from the device
     return mask
 
 

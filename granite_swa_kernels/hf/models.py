@@ -69,7 +69,7 @@ def _find_documents_early(inputs: Tensor, kwargs: dict[str, Any]) -> dict[str, T
         return {DOCUMENTS: find_documents(batch, tokens, given, kwargs)}
     for mask in given.values() if isinstance(given, dict) else (given,):
         if isinstance(mask, Mask):  # `generate` builds the masks of a static cache itself
-            mask.documents(batch, tokens, kwargs)
+            mask.documents(kwargs)
     return {}
 
 

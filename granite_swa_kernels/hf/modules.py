@@ -4,7 +4,6 @@ Each has its parent's name, parameters and state, so a loaded module can take th
 parent's forward while the model's attention is not this package's.
 """
 
-import inspect
 from typing import Any
 
 import torch
@@ -17,11 +16,10 @@ from transformers.models.granite_swa import modeling_granite_swa
 from transformers.models.granitemoe_swa import modeling_granitemoe_swa
 
 from ..api import apply_rope
-from .layer import NAME, PAGED_NAME, PARALLEL_NAME, append_and_attend
+from . import compat
+from .layer import NAME, PAGED_NAME, PARALLEL_NAME, append_and_attend, attend
+from .mask import Mask
 
-# The versions that call the cache `cache` also let it edit the attention function's keywords.
-_CACHE_EDITS_OPTIONS = "cache" in inspect.signature(modeling_granite_swa.GraniteSWAAttention.forward).parameters
-CACHE = "cache" if _CACHE_EDITS_OPTIONS else "past_key_values"
 FUSED_MODELS = (
     modeling_granite_swa.GraniteSWAModel,
     modeling_granitemoe_swa.GraniteMoeSWAModel,
@@ -30,8 +28,14 @@ FUSED_MODELS = (
 _NAMES = (NAME, PAGED_NAME, PARALLEL_NAME)
 
 
+def _is_on(module: Any) -> bool:
+    return module.config._attn_implementation_internal in _NAMES  # the property costs three times as much
+
+
 class _Attention:
     """The rotation comes before the cache, and both are out of the attention function's reach."""
+
+    angle_copies = 2  # how often the model's RoPE tables hold each angle
 
     def forward(
         self: Any,
@@ -41,41 +45,65 @@ class _Attention:
         past_key_values: Any = None,
         **options: Any,
     ) -> Any:
-        cache = options.pop("cache", past_key_values) if _CACHE_EDITS_OPTIONS else past_key_values
-        name = self.config._attn_implementation
-        if name not in _NAMES:
+        cache, own_mask = options.pop(compat.CACHE, past_key_values), isinstance(attention_mask, Mask)
+        if not own_mask and not _is_on(self):
             return self.stock.forward(self, hidden_states, position_embeddings, attention_mask, cache, **options)
 
-        heads = (*hidden_states.shape[:-1], -1, self.head_dim)
-        q, k, v = (project(hidden_states).view(heads) for project in (self.q_proj, self.k_proj, self.v_proj))
-        if position_embeddings is not None:  # GraniteSWA's tables hold each angle twice
-            q, k = apply_rope(q, k, *(table[..., : self.head_dim // 2] for table in position_embeddings))
-        options.update(
-            s_aux=self.sinks,
-            scaling=self.scaling,
-            sliding_window=self.sliding_window,
-            dropout=self.attention_dropout if self.training else 0.0,
-        )
-        out, weights = append_and_attend(self, q, k, v, cache, attention_mask, options), None
-        if out is None:
+        parts, (batch, tokens, _), dim = self._modules, hidden_states.shape, self.head_dim
+        q = parts["q_proj"](hidden_states).view(batch, tokens, -1, dim)
+        k = parts["k_proj"](hidden_states).view(batch, tokens, -1, dim)
+        v = parts["v_proj"](hidden_states).view(batch, tokens, -1, dim)
+        if position_embeddings is not None:
+            q, k = apply_rope(q, k, *self._angles(position_embeddings, attention_mask.angles if own_mask else []))
+        options["s_aux"], options["scaling"], options["sliding_window"] = self.sinks, self.scaling, self.sliding_window
+        options["dropout"] = self.attention_dropout if self.training else 0.0
+
+        out, weights, index = None, None, self.layer_idx
+        if not own_mask:
             q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
             if cache is not None:
-                k, v = cache.update(k, v, self.layer_idx, **{"kwargs": options} if _CACHE_EDITS_OPTIONS else {})
-            out, weights = ALL_ATTENTION_FUNCTIONS[name](self, q, k, v, attention_mask, **options)
-        return self.o_proj(out.flatten(-2)), weights
+                k, v = compat.update_cache(cache, k, v, index, options)
+            function = ALL_ATTENTION_FUNCTIONS[self.config._attn_implementation]
+            out, weights = function(self, q, k, v, attention_mask, **options)
+        elif cache is not None:
+            layers = getattr(cache, "layers", ())
+            out = append_and_attend(layers[index], q, k, v, attention_mask, options) if index < len(layers) else None
+            if out is None:
+                k, v = compat.update_cache(cache, k.transpose(1, 2), v.transpose(1, 2), index, options)
+                k, v = k.transpose(1, 2), v.transpose(1, 2)
+        if out is None:
+            out, weights = attend(self, q, k, v, attention_mask, options)
+        return parts["o_proj"](out.flatten(-2)), weights
+
+    def _angles(self: Any, tables: tuple[Tensor, Tensor], last: list[Any]) -> Any:
+        """The tables with each angle once. `last` holds the previous layer's, before and after."""
+        if last and last[0] is tables:
+            return last[1]
+        (cos, sin), pairs = tables, self.head_dim // 2
+        if cos.shape[-1] != pairs * self.angle_copies:
+            raise ValueError(
+                f"{self.stock.__name__} rotates whole heads of {self.head_dim}, but its RoPE tables cover "
+                f"{2 * cos.shape[-1] // self.angle_copies}: remove partial_rotary_factor from the config"
+            )
+        angles = tables if self.angle_copies == 1 else (cos[..., :pairs], sin[..., :pairs])
+        # A layer that is checkpointed or traced must run the same ops each time, and change nothing outside it.
+        if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+            last[:] = tables, angles
+        return angles
 
 
 class _Norm:
     def forward(self: Any, hidden_states: Tensor) -> Any:
-        x, weight = hidden_states, self.weight
+        x, weight, dtype = hidden_states, self.weight, hidden_states.dtype
         # The parent promotes mixed dtypes, and rounds float64 to float32.
-        if self.config._attn_implementation not in _NAMES or x.dtype != weight.dtype or x.dtype == torch.float64:
+        if not _is_on(self) or dtype != weight.dtype or dtype == torch.float64:
             return self.stock.forward(self, x)
         width, eps = x.shape[-1], self.variance_epsilon
         if x.is_cpu and x.numel() == width and x.element_size() == 2:
             # On a CPU torch fuses only LayerNorm, which is RMSNorm where the mean is 0. That pays for one 16-bit row.
             return weight * F.layer_norm(torch.cat([x, -x], -1), (2 * width,), eps=eps)[..., :width]
-        return F.rms_norm(x, (width,), weight, eps).to(x.dtype)  # autocast may widen it
+        out = F.rms_norm(x, (width,), weight, eps)
+        return out if out.dtype == dtype else out.to(dtype)  # autocast may widen it
 
 
 class GraniteSWADecoderLayer(modeling_granite_swa.GraniteSWADecoderLayer):
@@ -83,7 +111,7 @@ class GraniteSWADecoderLayer(modeling_granite_swa.GraniteSWADecoderLayer):
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
         rounds_alpha = hidden_states.is_cpu and hidden_states.element_size() < 4  # to 16 bits, which would bias the sum
-        if args or rounds_alpha or self.config._attn_implementation not in _NAMES:
+        if args or rounds_alpha or not _is_on(self):
             return self.stock.forward(self, hidden_states, *args, **options)
         options = {"attention_mask": None, "position_embeddings": None, **options}
         out, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **options)
@@ -101,6 +129,7 @@ class GraniteMoeSWAAttention(_Attention, modeling_granitemoe_swa.GraniteMoeSWAAt
 
 class GptOssAttention(_Attention, modeling_gpt_oss.GptOssAttention):
     stock = modeling_gpt_oss.GptOssAttention
+    angle_copies = 1
 
 
 class GraniteSWARMSNorm(_Norm, modeling_granite_swa.GraniteSWARMSNorm):

@@ -12,7 +12,8 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from ..distributed import Sharding, context_parallel_attention
 from ..distributed.agreement import agreement, checked_group, checksum
-from .layer import NAME, PARALLEL_NAME, _kernel_options
+from .compat import CACHES
+from .layer import NAME, PARALLEL_NAME, scoring
 from .models import Model, enable
 from .packing import boundaries, find_documents
 
@@ -70,7 +71,9 @@ def parallel_attention_forward(
             "under context parallelism, call the module that was given to context_parallel, not its forward or a part"
         )
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return options[_SHARD](q, k, v, window=options["sliding_window"], **_kernel_options(options)), None
+    sinks, scale, softcap = scoring(options)
+    window, dropout_p = options["sliding_window"], options.get("dropout", 0.0)
+    return options[_SHARD](q, k, v, sinks, window=window, scale=scale, dropout_p=dropout_p, softcap=softcap), None
 
 
 class _Hooks:
@@ -138,7 +141,7 @@ class _Hooks:
             return given.get(name, getattr(self.inner.config, name, default))
 
         kept = given.get("logits_to_keep", 0)
-        if "cache" in given or "past_key_values" in given or given.get("use_cache") or isinstance(kept, Tensor) or kept:
+        if given.keys() & CACHES or given.get("use_cache") or isinstance(kept, Tensor) or kept:
             raise NotImplementedError(
                 "context parallelism has no cache and no logits_to_keep. "
                 f'To generate, first switch it off with model.set_attn_implementation("{NAME}")'

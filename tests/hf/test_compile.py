@@ -58,7 +58,7 @@ def test_inductor_finds_the_documents():
 
     @torch.compile(fullgraph=True)
     def documents(embeds, positions):
-        return create_causal_mask(config, embeds, None, None, position_ids=positions).documents(2, 13, {})
+        return create_causal_mask(config, embeds, None, None, position_ids=positions).documents({})
 
     found = documents(POSITIONS.float()[..., None], POSITIONS)
     assert found.unique_consecutive().tolist() == CU_SEQ_LENS.tolist()

@@ -69,3 +69,21 @@ def test_a_module_called_alone_fills_the_cache_as_the_stock_one_does():
         return out, cache.layers[0].keys, cache.layers[0].values
 
     assert_same(*map(run, twins()))
+
+
+@pytest.mark.parametrize("rope_type", ["linear", "dynamic", "yarn"])
+@pytest.mark.parametrize(("model_type", "changes"), [("granite_swa", {}), ("gpt_oss", EXPERTS)])
+@pytest.mark.parametrize(("share", "covered"), [(0.5, 32), (0.75, 48)])
+def test_tables_for_part_of_a_head_are_refused_as_in_stock(model_type, changes, rope_type, share, covered):
+    parameters = {"rope_type": rope_type, "factor": 2.0, "rope_theta": 1e4, "partial_rotary_factor": share}
+    ours, stock = twins(model_type, rope_parameters=parameters, **changes)
+    with pytest.raises(ValueError, match=f"heads of 64, but its RoPE tables cover {covered}.*partial_rotary_factor"):
+        ours(tokens())
+    with pytest.raises(RuntimeError, match="must match the size"):
+        by_name(stock)(tokens())
+
+
+@torch.no_grad()
+def test_layers_of_one_type_keep_their_own_angles():
+    ours, stock = twins(num_hidden_layers=4, layer_types=["sliding_attention"] * 4, layer_rope_theta=[10, 10, 1e4, 10])
+    assert_same(ours(tokens()).logits, stock(tokens()).logits)

@@ -1,13 +1,12 @@
 """Tiny models with non-zero sinks, each beside a twin that runs transformers' eager attention."""
 
 import copy
-import inspect
 
 import torch
-import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from granite_swa_kernels import hf
+from granite_swa_kernels.hf import compat
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WINDOW = 4
@@ -29,8 +28,7 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
-# transformers renamed the argument.
-CACHE = "cache" if "cache" in inspect.signature(transformers.GraniteSWAModel.forward).parameters else "past_key_values"
+CACHE = compat.CACHE
 
 
 def stock_model(model_type="granite_swa", auto=AutoModelForCausalLM, seed=0, **changes):
