@@ -3,6 +3,9 @@
 Each still does all that its parent does, so any model, attention or mask can carry on from one.
 """
 
+import copy
+import sys
+from abc import ABCMeta
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -34,7 +37,20 @@ class InPlaceLayer:
         raise NotImplementedError
 
 
-class GrowingLayer(DynamicLayer, InPlaceLayer):
+class _Exportable(ABCMeta):
+    """`register_dynamic_cache_export_support` reads only `keys` and `values`, but refuses every subclass of a layer.
+
+    So to that module these classes equal `DynamicLayer`. To all others they must not: Dynamo's `super()` would loop.
+    """
+
+    def __eq__(cls, other: object) -> bool:
+        caller = sys._getframe(1).f_globals.get("__name__")
+        return other is cls or (other is DynamicLayer and caller == "transformers.integrations.executorch")
+
+    __hash__ = ABCMeta.__hash__
+
+
+class GrowingLayer(DynamicLayer, InPlaceLayer, metaclass=_Exportable):
     """Holds either its parent's `keys` and `values`, or the kernel's slots, and moves to the form that is asked for.
 
     So a tensor that a caller or autograd has seen is never written.
@@ -67,6 +83,12 @@ class GrowingLayer(DynamicLayer, InPlaceLayer):
     def __getstate__(self) -> dict[str, Any]:
         self._leave_slots()  # a shallow copy would share them
         return vars(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GrowingLayer":
+        """Keeps the form, which a program from transformers' exporters requires of its input."""
+        layer = memo[id(self)] = object.__new__(type(self))
+        vars(layer).update(copy.deepcopy(vars(self), memo))
+        return layer
 
     def slots(self, k: Tensor, v: Tensor) -> Slots | None:
         if torch.compiler.is_compiling() or not self.is_initialized:

@@ -61,6 +61,11 @@ class Mask:
         }
         return replace(self, **moved)
 
+    def __radd__(self, scores: Tensor) -> Tensor:
+        """For eager attention, which under the name alone a module with a copied config may still run."""
+        visible = self.dense(self.documents({}), scores.device)
+        return scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
+
     def documents(self, options: Mapping[str, Any]) -> Tensor | None:
         """`cu_seqlens` if the batch is packed. Reads from the device on the first call at most."""
         batch, tokens = self.batch, self.tokens

@@ -3,6 +3,7 @@
 The classes keep their parents' names: transformers saves the name in `config.architectures` and picks the loss by it.
 """
 
+import copy
 from typing import Any, TypeVar
 
 import transformers
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils.import_utils import is_tracing
 
+from . import configs
 from .batching import InitContinuousBatching
 from .generation import PrepareCache, new_cache
 from .layer import NAME
@@ -22,24 +24,30 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def enable(model: Model) -> Model:
-    """Switches one loaded transformers model, or a module that wraps one, to the fused kernels. Returns it."""
+    """Switches one loaded transformers model, or a module that wraps one, to the fused kernels. Returns it.
+
+    The model gets its own copy of its config.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"enable needs a transformers model, got {type(model).__name__}")
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     if not parts:
         raise TypeError(f"enable needs a transformers model, and {type(model).__name__} holds none")
     outer = parts[0]
-    outer.set_attn_implementation(NAME)
-    if outer.config._attn_implementation != NAME:
+    if outer.config._attn_implementation != NAME and not outer._can_set_attn_implementation():
         raise ValueError(f"{type(outer).__name__} does not use transformers' attention interface")
+    if configs.SetAttention.name not in vars(outer):
+        configs.own_configs(outer, model)
+        configs.SetAttention(outer)
+    outer.set_attn_implementation(NAME)
     if _before_forward not in outer.base_model._forward_pre_hooks.values():
         outer.base_model.register_forward_pre_hook(_before_forward, with_kwargs=True)
     for part in reversed(parts):  # inner models first, so that each module follows its own model's config
         fuse(part)
     if isinstance(outer, GenerationMixin):
-        vars(outer)[InitContinuousBatching.name] = InitContinuousBatching(outer)
+        InitContinuousBatching(outer)
         if isinstance(outer.base_model, FUSED_MODELS):
-            vars(outer)[PrepareCache.name] = PrepareCache(outer)
+            PrepareCache(outer)
     return model
 
 
@@ -74,7 +82,7 @@ def _find_documents_early(inputs: Tensor, kwargs: dict[str, Any]) -> dict[str, T
 
 
 @strict
-class GraniteSWAConfig(transformers.GraniteSWAConfig):
+class GraniteSWAConfig(configs.GraniteSWAConfig):
     """transformers' `GraniteSWAConfig`, with `attn_implementation="granite_swa"` as the default."""
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -84,6 +92,7 @@ class GraniteSWAConfig(transformers.GraniteSWAConfig):
 
 class _Fused(PreTrainedModel):
     def __init__(self, config: transformers.GraniteSWAConfig) -> None:
+        config = copy.deepcopy(config)  # other models may be made from the caller's
         _default_to_fused(config)
         super().__init__(config)
         if config._attn_implementation == NAME:
@@ -103,6 +112,6 @@ class GraniteSWAForCausalLM(_Fused, transformers.GraniteSWAForCausalLM):
 
 
 def _default_to_fused(config: transformers.GraniteSWAConfig) -> None:
-    # transformers accepts a config with `output_attentions` only under eager.
+    # With `output_attentions`, every layer would run eager attention anyway.
     if config._attn_implementation is None and not config.output_attentions:
         config._attn_implementation = NAME

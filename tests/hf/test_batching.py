@@ -10,10 +10,10 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching import continuous_api
 
-from granite_swa_kernels import GraniteSWAForCausalLM, hf
+from granite_swa_kernels import hf
 from granite_swa_kernels.hf import layer
 
-from .tiny import CACHE, by_name, generate, stock_model, tokens, twins
+from .tiny import CACHE, by_name, generate, stock_model, tokens, twins, wrapper
 
 PROMPTS = [tokens(1, length)[0].tolist() for length in (3, 13, 6)]
 NEW_TOKENS = 6
@@ -43,12 +43,6 @@ def windows(monkeypatch):
     monkeypatch.setattr(layer, "attention_varlen", lambda *x, **y: seen.add(y["window"]) or varlen(*x, **y))
     monkeypatch.setattr(continuous_api, "is_flash_attn_3_available", lambda **options: True)
     return seen
-
-
-def wrapper(stock):
-    return GraniteSWAForCausalLM.from_pretrained(
-        None, config=copy.deepcopy(stock.config), state_dict=stock.state_dict(), attn_implementation=hf.NAME
-    )
 
 
 @pytest.mark.parametrize("switch", [hf.enable, wrapper])

@@ -5,7 +5,7 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from granite_swa_kernels import hf
+from granite_swa_kernels import GraniteSWAForCausalLM, hf
 from granite_swa_kernels.hf import compat
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -46,6 +46,11 @@ def by_name(model):
     """The switch that `attn_implementation="granite_swa"` makes, without `enable`."""
     model.set_attn_implementation("granite_swa")
     return model
+
+
+def wrapper(stock):
+    options = {"config": stock.config, "state_dict": stock.state_dict(), "attn_implementation": hf.NAME}
+    return GraniteSWAForCausalLM.from_pretrained(None, **options).to(DEVICE)
 
 
 def twins(*args, switch=hf.enable, **changes):
