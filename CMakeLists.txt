@@ -2,10 +2,6 @@
 cmake_minimum_required(VERSION 3.24)
 project(granite_swa_kernels LANGUAGES CXX CUDA)
 
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
-  message(FATAL_ERROR "The CUDA extension needs nvcc 12.0 or newer, and this is ${CMAKE_CUDA_COMPILER_VERSION}. "
-                      "Set GRANITE_SWA_CUDA=0 to install without it.")
-endif()
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 

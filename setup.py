@@ -1,7 +1,9 @@
-"""Adds the CUDA extension if there is an nvcc and GRANITE_SWA_CUDA is not 0. The rest is in pyproject.toml."""
+"""Adds the CUDA extension if there is nvcc 12 or newer and GRANITE_SWA_CUDA is not 0."""
 
 import os
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -29,7 +31,15 @@ class BuildWithCMake(build_ext):
             self.spawn(["cmake", "--build", build])
 
 
-if NVCC and os.environ.get("GRANITE_SWA_CUDA") != "0":
+def is_recent(nvcc: str) -> bool:
+    release = re.search(r"release (\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout)
+    if release is None or int(release[1]) < 12:
+        print(f"{nvcc} is not nvcc 12.0 or newer, so the CUDA extension is left out", file=sys.stderr)
+        return False
+    return True
+
+
+if NVCC and os.environ.get("GRANITE_SWA_CUDA") != "0" and is_recent(NVCC):
     setup(
         ext_modules=[Extension("granite_swa_kernels._C", sources=[])],
         cmdclass={"build_ext": BuildWithCMake},

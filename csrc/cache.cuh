@@ -32,27 +32,30 @@ struct alignas(8) Place {
 // One key head of one sequence. Its tokens before `length` are in the cache, and those from there to `end` are new.
 struct KVSequence {
   int batch, head, length, end;
+  bool bad;  // whether this thread has met a length or a page that the cache cannot have
 
   __device__ KVSequence(const Params& p, int index) : batch(index / p.heads % p.batch), head(index % p.heads) {
     const int64_t given = p.lengths.data ? integer(p.lengths, 0, batch) : p.length;
-    length = given < 0 ? 0 : given > p.limit ? p.limit : given;
-    end = length + p.new_len;
+    bad = given < 0 || given > p.limit - p.new_len;  // it then counts as empty, and stores nothing
+    length = bad ? 0 : given;
+    end = bad ? 0 : length + p.new_len;
   }
 
   __device__ float scale(const Numbers& x) const { return x.data ? element<float>(x, batch, head) : 1.f; }
 
-  __device__ Place slot_of(const Params& p, int token) const {
+  __device__ Place slot_of(const Params& p, int token) {
     const int slot = token % p.capacity;
     if (!p.block_table.data) return {batch, slot};
     const int64_t page = integer(p.block_table, batch, slot / p.page_size);
+    bad |= page >= p.pages;
     return {0 <= page && page < p.pages ? int(page) : Place::kHidden, slot % p.page_size};
   }
 
   // Where attention reads the token, if it lies before `stop`.
-  __device__ Place source_of(const Params& p, int token, int stop) const {
+  __device__ Place source_of(const Params& p, int token, int stop) {
     if (token >= stop) return {Place::kHidden, 0};
     const bool shown = token >= p.mask_len || element<bool>(p.key_mask, batch, token);
-    const Place place = token < length ? slot_of(p, token) : Place{Place::kNew, token - length};
+    const Place slot = slot_of(p, token), place = token < length ? slot : Place{Place::kNew, token - length};
     return {shown ? place.page : Place::kHidden, place.row};
   }
 
@@ -83,14 +86,17 @@ __device__ uint4 to_cache(const T* from, float scale) {
 }
 
 // Four FP8 values as two pairs of T: bytes 0 and 2, then 1 and 3. Each byte is sign-extended and shifted into place,
-// which leaves only the exponent's bias to correct and needs no FP8 instruction.
+// which leaves only the exponent's bias to correct and needs no FP8 instruction. Adding one carries out of NaN's seven
+// ones alone, and that carry fills the rest of the exponent.
 template <class T>
 __device__ uint2 widen(uint32_t bytes) {
   constexpr bool kFloat16 = std::is_same_v<T, __half>;
   constexpr int kShift = kFloat16 ? 7 : 4;
   constexpr uint32_t kBias = kFloat16 ? 0x5c005c00 : 0x7b807b80;  // 2^8 or 2^120, twice
   const auto pair = [&](uint32_t selector) {
-    return ptx::multiply_pairs<T>(ptx::permute(bytes, selector) << kShift & (0x80008000 | 0x007f007f << kShift), kBias);
+    const uint32_t x = ptx::permute(bytes, selector) << kShift & (0x80008000 | 0x007f007f << kShift);
+    const uint32_t carry = (x + (0x00010001 << kShift)) & 0x00800080 << kShift;
+    return ptx::multiply_pairs<T>(x + carry * (0xff >> kShift), kBias);
   };
   return {pair(0xa280), pair(0xb391)};
 }
@@ -98,12 +104,12 @@ __device__ uint2 widen(uint32_t bytes) {
 // Stores one of `parts` shares of the new tokens that the cache keeps. Each warp, from the last, takes a token: half
 // its lanes the key, and half the value.
 template <class T, class C>
-__device__ void append(const Params& p, const KVSequence& kv, int part, int parts) {
+__device__ void append(const Params& p, KVSequence kv, int part, int parts) {
   static_assert(kMaxDim <= 16 * kChunk<C>);
   const int warps = blockDim.x / 32, column = threadIdx.x % 16 * kChunk<C>;
   const bool value = threadIdx.x & 16;
   if (column >= (value ? p.v_dim : p.dim)) return;
-  const int stop = min(kv.end, p.limit), start = max(kv.length, stop - p.capacity);
+  const int stop = kv.end, start = max(kv.length, stop - p.capacity);
 #pragma unroll 1
   for (int token = start + (part + 1) * warps - 1 - threadIdx.x / 32; token < stop; token += parts * warps) {
     const Place to = kv.slot_of(p, token);

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) decode(const __grid_constant__
   auto& shared = *reinterpret_cast<Shared<C, kDim>*>(memory);
   auto& places = shared.loop.places;
   const int block = blockIdx.x, tile = p.tiles - 1 - block / p.heads / p.batch, split = blockIdx.y;
-  const KVSequence kv(p, block);
+  KVSequence kv(p, block);
   const float k_scale = kv.scale(p.k_scale), v_scale = kv.scale(p.v_scale);
 
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, warp_row = 16 * warp % p.rows;
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) decode(const __grid_constant__
       }
     }
   }
-  __syncthreads();  // every copy has been waited for, and every tile used
+  const bool bad = __syncthreads_or(kv.bad);  // every copy has been waited for, and every tile used
   softmax.store(shared.results.rows + 16 * warp, v_scale);
   shared.results.sinks[threadIdx.x] = sink;
   if (p.append == Append::kAfterReads) append<T, C>(p, kv, 0, 1);
@@ -130,6 +130,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) decode(const __grid_constant__
     for (int other = 0; other < kMinWarps; other++) {
       if (other < key_warps) sum.add(Partial::load(shared.results.rows[other * p.rows + row], column, kDim));
     }
+    if (bad) sum.row_sum = CUDART_NAN_F;
     if (p.splits == 1) {
       sum.finish<T>(p, shared.results.sinks[row], kv.batch, token_of(row), head_of(row), column);
     } else {

@@ -1,4 +1,4 @@
-"""The public functions: their documentation, and the checks of Python values that the ops' schemas cannot make."""
+"""The public functions: their documentation, and their arguments in the ops' terms."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,10 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .backends.problem import UNBOUNDED
-from .ops import attention as ops
-from .ops import kvcache, rope
-from .ops.checks import integer, number, require_tensors
+from .ops import attention as attention_op
+from .ops import kvcache, merge, rope
+from .ops.arguments import Attention, KVCache, Rope
+from .ops.values import flag, integer, number, require_tensors, tensor
 
 
 class _Options(TypedDict, total=False):
@@ -103,8 +104,9 @@ def attention(
         `out`, `[B, Sq, Hq, Dv]` in q's dtype, or `(out, lse)`. `lse` is `[B, Hq, Sq]` in float32 (float64 for float64
         inputs). Both are differentiable with respect to q, k, v and sinks.
     """
-    options = _reach(window, causal), scale, dropout_p, softcap, backend
-    results = banded_attention(q, k, v, sinks, key_mask, q_offset, None, None, *options)
+    offsets, offset = (q_offset, None) if isinstance(q_offset, Tensor) else (None, q_offset)
+    arguments = q, k, v, sinks, key_mask, offsets, None, None, None, offset, *_reach(window, causal)
+    results = attention_op.attend(Attention(*arguments, scale, dropout_p, softcap, backend))
     return results if return_lse else results[0]
 
 
@@ -158,9 +160,9 @@ def attention_varlen(
     Returns:
         `out`, `[total_q, Hq, Dv]`, or `(out, lse)` with `lse` of shape `[Hq, total_q]`.
     """
-    require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    options = _reach(window, causal), scale, dropout_p, softcap, backend
-    results = banded_attention(q, k, v, sinks, None, None, cu_seqlens_q, cu_seqlens_k, *options)
+    packing = tensor("cu_seqlens_q", cu_seqlens_q), tensor("cu_seqlens_k", cu_seqlens_k)
+    arguments = q, k, v, sinks, None, None, *packing, None, None, *_reach(window, causal)
+    results = attention_op.attend(Attention(*arguments, scale, dropout_p, softcap, backend))
     return results if return_lse else results[0]
 
 
@@ -209,12 +211,12 @@ def attention_with_kvcache(
             `float8_e4m3fn`.
         v_cache: Likewise, with head dim `Dv`.
         cache_seqlens: Each sequence's tokens before this call: an int, or an integer tensor on q's device, 0-d or
-            `[B]`. It is not modified. A tensor's entries are clamped to what the cache can hold, and new tokens that
-            do not fit are seen by this call but not stored.
+            `[B]`. It is not modified. A length that is negative, or leaves no room for the new tokens, raises
+            ValueError if it is on the host, and otherwise makes that sequence's results NaN.
         k: `[B, Sn, Hkv, D]`, the new tokens.
         v: `[B, Sn, Hkv, Dv]`.
-        block_table: `[B, max_pages]`, int32 or int64. Slot `s` is in page `block_table[b, s // page_size]`. A page
-            outside the cache, such as -1, is neither seen nor written.
+        block_table: `[B, max_pages]`, int32 or int64. Slot `s` is in page `block_table[b, s // page_size]`. A negative
+            page is neither seen nor written. A page past the cache's last is a fault, as a bad length is.
         ring: Token `t` lives in slot `t % slots`. It needs a `window` whose old tokens the ring can hold.
         key_mask: `[B, T]` bool, false for tokens to hide. It is indexed by token, not slot. Tokens from `T` on are
             visible.
@@ -225,11 +227,14 @@ def attention_with_kvcache(
 
     The other arguments and the results are those of `attention`.
     """
-    if not isinstance(ring, bool):
-        raise TypeError(f"ring must be True or False, got {ring!r}")
-    options = ring, _reach(window, True), scale, softcap, num_splits, backend
-    results = banded_kvcache(
-        q, k_cache, v_cache, cache_seqlens, sinks, k, v, block_table, key_mask, k_scale, v_scale, *options
+    lengths, length = (
+        (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, integer("cache_seqlens", cache_seqlens))
+    )
+    if k_scale is not None or v_scale is not None:
+        k_scale, v_scale = _cache_scale("k_scale", k_scale, q), _cache_scale("v_scale", v_scale, q)
+    tensors = q, k_cache, v_cache, lengths, sinks, k, v, block_table, key_mask, k_scale, v_scale
+    results = kvcache.attend(
+        KVCache(*tensors, length, ring, *_reach(window, True), scale, softcap, num_splits, backend)
     )
     return results if return_lse else results[0]
 
@@ -253,7 +258,7 @@ def merge_attention(
         require_tensors(**{f"{name}[{index}]": part for index, part in enumerate(parts)})
     if sinks is not None:
         require_tensors(sinks=sinks)
-    results: tuple[Tensor, Tensor] = ops.merge_attention(outs, lses, sinks)
+    results: tuple[Tensor, Tensor] = merge.merge_attention(outs, lses, sinks)
     return results
 
 
@@ -270,99 +275,7 @@ def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, backend: str =
     Returns:
         The new q and k, contiguous, in their own dtype. They are differentiable with respect to q and k.
     """
-    require_tensors(q=q, k=k, cos=cos, sin=sin)
-    _require_optional(backend)
-    results: tuple[Tensor, Tensor] = rope.rope(q, k, cos, sin, False, backend)
-    return results
-
-
-def banded_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    key_mask: Tensor | None,
-    q_offset: int | Tensor | None,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    reach: tuple[int | None, int | None],
-    scale: float | None,
-    dropout_p: float,
-    softcap: float | None,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    """What every interface calls. A query sees `reach` keys to the left and right of its own; None sets no limit."""
-    require_tensors(q=q, k=k, v=v)
-    _require_optional(backend, sinks=sinks, key_mask=key_mask)
-    offsets = None
-    if isinstance(q_offset, Tensor):
-        offsets, q_offset = q_offset, None
-    dropout_p = number("dropout_p", dropout_p)
-    results: tuple[Tensor, Tensor] = ops.attention(
-        q,
-        k,
-        v,
-        sinks,
-        key_mask,
-        offsets,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        torch.randint(2**62, (), device=q.device) if dropout_p else None,
-        None if q_offset is None else integer("q_offset", q_offset),
-        *reach,
-        None if scale is None else number("scale", scale),
-        dropout_p,
-        None if softcap is None else number("softcap", softcap),
-        backend,
-    )
-    return results
-
-
-def banded_kvcache(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    cache_seqlens: Tensor | int,
-    sinks: Tensor | None,
-    k: Tensor | None,
-    v: Tensor | None,
-    block_table: Tensor | None,
-    key_mask: Tensor | None,
-    k_scale: Tensor | float | None,
-    v_scale: Tensor | float | None,
-    ring: bool,
-    reach: tuple[int | None, int | None],
-    scale: float | None,
-    softcap: float | None,
-    num_splits: int | None,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    """As `banded_attention`, on a cache."""
-    require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
-    _require_optional(backend, sinks=sinks, k=k, v=v, block_table=block_table, key_mask=key_mask)
-    lengths = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
-    op = kvcache.read_kvcache if k is None else kvcache.attention_with_kvcache
-    results: tuple[Tensor, Tensor] = op(
-        q,
-        k_cache,
-        v_cache,
-        lengths[0],
-        sinks,
-        k,
-        v,
-        block_table,
-        key_mask,
-        _cache_scale("k_scale", k_scale, q),
-        _cache_scale("v_scale", v_scale, q),
-        None if lengths[0] is not None else integer("cache_seqlens", lengths[1]),
-        ring,
-        *reach,
-        None if scale is None else number("scale", scale),
-        None if softcap is None else number("softcap", softcap),
-        None if num_splits is None else integer("num_splits", num_splits),
-        backend,
-    )
-    return results
+    return rope.rotate(Rope(q, k, cos, sin, False, backend))
 
 
 def _cache_scale(name: str, value: Tensor | float | None, q: Tensor) -> Tensor | None:
@@ -370,22 +283,14 @@ def _cache_scale(name: str, value: Tensor | float | None, q: Tensor) -> Tensor |
         return value
     if not 0 < number(name, value) < math.inf:
         raise ValueError(f"{name} must be positive and finite, got {value}")
-    return q.new_full((), value, dtype=torch.float32)
-
-
-def _require_optional(backend: str, **tensors: Tensor | None) -> None:
-    require_tensors(**{name: x for name, x in tensors.items() if x is not None})
-    if not isinstance(backend, str):
-        raise TypeError(f"backend must be a string, got {backend!r}")
+    return tensor("q", q).new_full((), value, dtype=torch.float32)
 
 
 def _reach(window: int | None, causal: bool) -> tuple[int | None, int | None]:
-    if not isinstance(causal, bool):
-        raise TypeError(f"causal must be True or False, got {causal!r}")
     left = None
     if window is not None:
-        window = integer("window", window)
+        window = window if type(window) is int else integer("window", window)
         if window < 1:
             raise ValueError(f"window counts the query's own key, so it must be at least 1, or None, got {window}")
         left = min(window - 1, UNBOUNDED)
-    return left, 0 if causal else left
+    return left, 0 if causal is True or flag("causal", causal) else left

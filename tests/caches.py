@@ -101,8 +101,7 @@ def cache_call(
             lay_out(cache, row, tokens, stored[row])
         caches.append(cache.to(device, copy=True))
         for row, length in enumerate(lengths):
-            stop = length + new if options.get("ring") else min(length + new, slots)
-            lay_out(cache, row, torch.arange(length, stop), stored[row])
+            lay_out(cache, row, torch.arange(length, length + new), stored[row])
         after.append(cache.to(device))
         histories.append([seen[row, : length + new].to(device) for row, length in enumerate(lengths)])
         if new:

@@ -5,6 +5,7 @@
 
 import importlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,20 +16,19 @@ if RUNNER not in ("gpu", "ptxsim", "interpreter"):
     raise pytest.UsageError(f"GRANITE_SWA_TEST_RUNNER must be gpu, ptxsim or interpreter, got {RUNNER!r}")
 if RUNNER == "interpreter":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported, which the package does.
+if RUNNER == "ptxsim":  # Once the installed extension has loaded, the simulator's build of it cannot.
+    sys.modules["granite_swa_kernels._C"] = None
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 os.environ.setdefault("GRANITE_SWA_TUNED", str(Path(__file__).parent))  # No tuned table is here: test those shipped.
 pytest.register_assert_rewrite("tests.support", "tests.caches")
 
-from granite_swa_kernels.backends import registry, tables  # noqa: E402
+from granite_swa_kernels.backends import dispatch, plans, registry, tables  # noqa: E402
 
 # The interpreter's time goes by the number of tiles, whatever their size.
 INTERPRETER_TILES = {
-    "triton.forward": {"ROWS": 256, "KEYS": 128},
-    "triton.dq": {"ROWS": 256, "KEYS": 128, "TAIL": 64},
-    "triton.dkv": {"ROWS": 256, "KEYS": 128},
-    "triton.kvcache": {"ROWS": 16, "KEYS": 128, "num_stages": 1},
-    "triton.chunk": {"ROWS": 128, "KEYS": 128, "num_stages": 1},
+    f"triton.{kernel}": {"ROWS": rows, "KEYS": 128, "num_warps": 4, "num_stages": 1, "TAIL": 64 * (kernel == "dq")}
+    for kernel, rows in {"forward": 256, "dq": 256, "dkv": 256, "kvcache": 16, "chunk": 128}.items()
 }
 
 
@@ -44,6 +44,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _independent():
     torch.manual_seed(0)
+    plans.clear()  # They outlive a patched table or launcher.
     yield
     torch.cuda.empty_cache()  # Workers share one GPU.
 
@@ -101,7 +102,7 @@ def _runnable(request, monkeypatch):
         if reason := registry.unavailable(request.param):
             pytest.skip(f"{request.param}: {reason}")
         if RUNNER == "interpreter":
-            monkeypatch.setattr(tables, "entry", lambda problem: INTERPRETER_TILES)
+            monkeypatch.setattr(tables, "entry", lambda problem, work=None: INTERPRETER_TILES)
     return request.param
 
 
@@ -111,3 +112,14 @@ def kernel_backend(backend):
     if backend == "eager":
         pytest.skip("applies to kernels only")
     return backend
+
+
+@pytest.fixture
+def auto_as_on_a_gpu(kernels, runner, monkeypatch):
+    """`auto` chooses among the kernels, even for the simulator's CPU tensors."""
+    if runner == "interpreter":
+        pytest.skip("needs compiled kernels")
+    if runner == "ptxsim":
+        monkeypatch.setattr(dispatch, "on_gpu", lambda x: True)
+    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(dispatch, "_failed", set())

@@ -13,8 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from granite_swa_kernels.backends import registry
-
 ROOT = Path(__file__).parents[1]
 NAME = "granite_swa_kernels._C"
 
@@ -52,4 +50,3 @@ def install():
     spec = importlib.util.spec_from_file_location(NAME, next(build.glob("_C*.so")))
     sys.modules[NAME] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    registry.extension_fault.cache_clear()

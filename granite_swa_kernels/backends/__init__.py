@@ -1,1 +1,1 @@
-"""The implementations of attention. Each is a module with the functions of `problem.Backend`."""
+"""The implementations of attention. Each is a folder that declares a `declaration.Backend`."""

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from . import recording
+from .declaration import BrokenError, UnusableError, broken
+
 INTERPRETER = 0  # the capability of Triton's interpreter
-
-
-class NoDeviceError(RuntimeError):
-    pass
 
 
 class Device(NamedTuple):
@@ -28,13 +27,15 @@ def current() -> Device:
     try:
         import triton
     except ImportError as error:
-        raise NoDeviceError("Triton is not installed") from error
+        raise BrokenError("Triton is not installed: pip install triton") from error
     if triton.knobs.runtime.interpret:
         return Device(INTERPRETER, 1, "cpu")
     try:
-        driver = triton.runtime.driver.active
-    except RuntimeError as error:
-        raise NoDeviceError(f"Triton found no GPU: {error}") from error
+        driver = recording.setting(getattr, triton.runtime.driver, "active")
+    except Exception as error:
+        if torch.cuda.is_available() and torch.version.hip is None:  # Triton builds its driver with a C compiler
+            raise broken("Triton cannot start on this GPU", error) from error
+        raise UnusableError(f"Triton found no GPU: {error}") from error
     return _describe(driver, driver.get_current_device())
 
 
@@ -42,6 +43,6 @@ def current() -> Device:
 def _describe(driver: Any, index: int) -> Device:
     target = driver.get_current_target()
     if target.backend != "cuda":
-        raise NoDeviceError(f"it needs an NVIDIA GPU, and Triton targets {target.backend}")
+        raise UnusableError(f"it needs an NVIDIA GPU, and Triton targets {target.backend}")
     processors = driver.utils.get_device_properties(index)["multiprocessor_count"]
     return Device(target.arch, processors, driver.get_active_torch_device().type)

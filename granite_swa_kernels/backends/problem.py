@@ -1,6 +1,6 @@
 """What a backend is given and what it returns."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ UNBOUNDED = 2**30
 MAX_HEAD_DIM = 256
 MAX_SPLITS = 256
 FP8 = torch.float8_e4m3fn
+NARROW = 128  # the most keys a query for the window kernels
+MIN_SCALE = 1e-30  # below this, or if negative, a scale cannot be applied after the mask and the row maximum
 
 
 class Problem(NamedTuple):
@@ -55,21 +57,25 @@ class Problem(NamedTuple):
 class CacheProblem(NamedTuple):
     """One call on a KV cache, with its arguments checked and its defaults filled in.
 
-    A sequence has `lengths[b]` tokens in the cache, clamped to `[0, limit]`, and then those of `k` and `v`. Its last
-    query sits at the last of them. Token `t` lives in slot `t % capacity`, and is not stored if `t >= limit`.
+    A sequence has `lengths[b]` tokens in the cache, or else `length`, and then those of `k` and `v`. Its last query
+    sits at the last of them. Token `t` lives in slot `t % capacity`.
+
+    The tensors' values are unchecked. A negative length, more tokens than `limit` or a page past the cache's last is
+    an error in a backend that reads it on the host, and makes the sequence's results NaN in one that does not.
     """
 
     q: Tensor  # [B, Sq, Hq, D]
     k_cache: Tensor  # [B, slots, Hkv, D], or [pages, page_size, Hkv, D]; q's dtype or FP8
     v_cache: Tensor
-    lengths: Tensor | int  # 0-d or [B], int32 or int64
+    lengths: Tensor | None  # 0-d or [B], int32 or int64
     sinks: Tensor | None
     k: Tensor | None  # [B, Sn, Hkv, D], in q's dtype
     v: Tensor | None
-    block_table: Tensor | None  # [B, max_pages]; a page outside the cache is neither seen nor written
+    block_table: Tensor | None  # [B, max_pages]; a negative page is neither seen nor written
     key_mask: Tensor | None  # [B, T] bool, by token; tokens from T on are visible
     k_scale: Tensor | None  # float32, broadcasts to [B, Hkv]; only with FP8
     v_scale: Tensor | None
+    length: int  # 0 if there are `lengths`
     capacity: int  # slots of a sequence
     limit: int  # `capacity`, or MAX_TOKENS for a ring
     left: int
@@ -92,9 +98,23 @@ class CacheProblem(NamedTuple):
 
     def read_lengths(self) -> list[int]:
         """Waits for the device."""
-        batch = len(self.q)
-        lengths = [self.lengths] * batch if isinstance(self.lengths, int) else self.lengths.expand(batch).tolist()
-        return [min(max(length, 0), self.limit) for length in lengths]
+        return [self.length] * len(self.q) if self.lengths is None else self.lengths.expand(len(self.q)).tolist()
+
+
+def check_length(length: int | None, new: int, limit: int) -> None:
+    if length is None or length < 0 or length + new > limit:
+        raise ValueError(f"cache_seqlens must be from 0 to {limit}, less the {new} new tokens, got {length}")
+
+
+class RopeProblem(NamedTuple):
+    q: Tensor  # [B, S, Hq, D]
+    k: Tensor  # [B, S, Hkv, D]
+    cos: Tensor  # [B or 1, S, D / 2], any float dtype
+    sin: Tensor
+    sign: float  # -1 turns the other way
+
+
+AnyProblem = Problem | CacheProblem | RopeProblem
 
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -116,24 +136,3 @@ class Gradients(NamedTuple):
     def empty(cls, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> "Gradients":
         dsinks = q.new_empty(0) if sinks is None else sinks.new_empty(sinks.shape)
         return cls(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), dsinks)
-
-
-class Backend(Protocol):
-    """A backend writes every element of the results that it is handed."""
-
-    def refusal(self, problem: Problem) -> str | None:
-        """Why this backend cannot run the problem, or None if it can."""
-
-    def forward(self, problem: Problem, out: Tensor, lse: Tensor) -> None: ...
-
-    def backward(
-        self, problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients
-    ) -> None:
-        """With no limit on the left, `out` and `lse` may come from more keys than these. It gives these keys' part."""
-
-
-class CacheBackend(Protocol):
-    def cache_refusal(self, problem: CacheProblem) -> str | None: ...
-
-    def kvcache(self, problem: CacheProblem, out: Tensor, lse: Tensor) -> None:
-        """Also appends the new tokens."""

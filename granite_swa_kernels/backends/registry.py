@@ -1,81 +1,63 @@
-"""Which backend runs a problem, and why another was refused."""
+"""The backends, which of them this machine can run, and what `tune` may choose among them."""
 
-import functools
-import importlib
-from typing import Any, Literal
+from typing import Any
 
-import torch
+from . import cuda, device, eager, hopper, triton
+from .declaration import CLASSES, Backend, Pass, UnusableError
 
-from . import device, tables
-from .problem import Backend, CacheBackend, CacheProblem, Problem
-
-BACKENDS = ("eager", "triton", "hopper")
-CACHE_BACKENDS = ("eager", "triton", "cuda")
-Pass = Literal["forward", "backward", "kvcache"]
+DECLARED: dict[str, Backend] = {x.BACKEND.name: x.BACKEND for x in (eager, triton, hopper, cuda)}
 
 
-@functools.cache
-def load(name: str) -> Any:
-    """A module that is a `Backend`, a `CacheBackend` or both."""
-    return importlib.import_module(f".{name}.launch", __package__)
+def names(which: Pass) -> tuple[str, ...]:
+    return tuple(name for name, backend in DECLARED.items() if which in backend.passes)
+
+
+BACKENDS, CACHE_BACKENDS = names("forward"), names("kvcache")
+
+
+def require(backend: Backend) -> None:
+    """Raises `UnusableError` unless the backend can run on the current device."""
+    if (architectures := backend.architectures) is None:
+        return
+    capability = device.current().capability
+    if capability == device.INTERPRETER:
+        if backend is not triton.BACKEND:
+            raise UnusableError("Triton's interpreter runs only the triton backend")
+    elif capability not in architectures:
+        newer = " or newer" if len(architectures) > 1 else ""
+        raise UnusableError(f"it needs sm_{architectures[0]}{newer}, and this GPU is sm_{capability}")
+    backend.require(capability)
+    backend.launchers()
 
 
 def unavailable(name: str) -> str | None:
-    """Why the backend cannot run on this machine's current device, or None if it can."""
-    if name == "eager":
-        return None
-    if name == "cuda" and (fault := extension_fault()):
-        return f"the CUDA extension is {fault}"
+    """`require`'s reason, or None."""
     try:
-        capability = device.current().capability
-    except device.NoDeviceError as error:
+        require(DECLARED[name])
+    except UnusableError as error:
         return str(error)
-    if capability == device.INTERPRETER:
-        return None if name == "triton" else "Triton's interpreter runs only the triton backend"
-    if name == "hopper" and capability != 90:
-        return f"it needs sm_90, and this GPU is sm_{capability}"
-    if capability < 80:
-        return f"it needs sm_80 or newer, and this GPU is sm_{capability}"
-    reason: str | None = load(name).unavailable(capability) if name == "cuda" else None
-    return reason
-
-
-@functools.cache
-def extension_fault() -> str | None:
-    try:
-        importlib.import_module(".._C", __package__)
-    except ModuleNotFoundError:
-        return "not built: install the package again with nvcc on the PATH"
-    except ImportError as error:
-        return f"not loadable: {error}"
     return None
 
 
-def refusal(name: str, problem: Problem | CacheProblem) -> str | None:
-    """Why the backend cannot run this problem on the current device, or None if it can."""
-    if name != "eager" and (reason := unavailable(name) or device.current().refusal(problem.q)):
-        return reason
-    backend: Backend = load(name)
-    cache_backend: CacheBackend = load(name)
-    return backend.refusal(problem) if isinstance(problem, Problem) else cache_backend.cache_refusal(problem)
+def choices(name: str, capability: int) -> dict[str, list[Any]]:
+    """The values that each key of a class's entry may take, as a table spells them."""
+    kind, found = CLASSES[name], dict[str, list[Any]]()
+    for backend in DECLARED.values():
+        if capability in (backend.architectures or ()) and backend.tuned_for(kind):
+            for which in backend.passes:
+                if which in ("forward", "backward") or (which, kind.work) == ("kvcache", "decode"):
+                    found.setdefault(which, []).append(backend.name)
+            for kernel in backend.kernels:
+                if candidates := kernel.candidates(kind):
+                    found[kernel.key] = list(map(spelled, candidates))
+    return found
 
 
-def check_name(requested: str, backends: tuple[str, ...]) -> None:
-    if requested != "auto" and requested not in backends:
-        raise ValueError(f"backend must be one of {', '.join(map(repr, ('auto', *backends)))}, got {requested!r}")
+def spelled(options: Any) -> dict[str, Any]:
+    """A kernel's options as keywords, without those that have their default."""
+    return {name: x for name, x in options._asdict().items() if (name, x) not in options._field_defaults.items()}
 
 
-def choose(problem: Problem | CacheProblem, requested: str, which: Pass) -> str:
-    """The name of the backend for one pass. A named backend is returned or refused, never replaced."""
-    if requested == "auto" and not problem.q.is_cuda:
-        return "eager"
-    check_name(requested, CACHE_BACKENDS if which == "kvcache" else BACKENDS)
-    with torch.cuda.device_of(problem.q):
-        if requested == "auto":
-            if refusal("triton", problem):
-                return "eager"
-            preferred: str = tables.entry(problem)[which]
-            return "triton" if preferred == "triton" or refusal(preferred, problem) else preferred
-        if reason := refusal(requested, problem):
-            raise RuntimeError(f"backend={requested!r} cannot run this call: {reason}")
-    return requested
+def owner(key: str) -> tuple[str, Pass]:
+    """The backend and the pass of a table's kernel."""
+    return next((x.name, kernel.which) for x in DECLARED.values() for kernel in x.kernels if kernel.key == key)

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..backends import registry
+from ..backends import dispatch
+from ..backends.declaration import Pass
 from ..backends.problem import UNBOUNDED
 from ..hf import NAME, GraniteSWAConfig, GraniteSWAForCausalLM, enable
 from ..ops import attention as ops
 from ..ops import kvcache
+from ..ops.arguments import Attention, KVCache
 from ..ops.cache_checks import checked_cache_problem
 from ..ops.checks import checked_problem
 from .info import default_device, describe_device
@@ -40,19 +42,20 @@ class BackendLog(TorchDispatchMode):
         self.used: dict[str, dict[str, str]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        results = func(*args, **(kwargs or {}))  # first, since a backend may fail to compile
         if func is ops.attention:
-            self._note("forward", *args)
+            self._note("forward", Attention(*args))
         elif func is ops.attention_backward:
-            self._note("backward", *args[4:])
+            self._note("backward", Attention(*args[4:]))
         elif func in (kvcache.attention_with_kvcache, kvcache.read_kvcache):
-            self._note("kvcache", *args)
-        return func(*args, **(kwargs or {}))
+            self._note("kvcache", KVCache(*args))
+        return results
 
-    def _note(self, which: registry.Pass, *arguments: Any) -> None:
-        problem = checked_cache_problem(*arguments[:-1]) if which == "kvcache" else checked_problem(*arguments[:-1])
+    def _note(self, which: Pass, arguments: Any) -> None:
+        problem = checked_cache_problem(arguments) if which == "kvcache" else checked_problem(arguments)
         layers = "full layers" if problem.left == UNBOUNDED else "window layers"
         step = "decode" if which == "kvcache" else which
-        self.used.setdefault(layers, {})[step] = registry.choose(problem, arguments[-1], which)
+        self.used.setdefault(layers, {})[step] = dispatch.choose(which, problem, arguments.backend)
 
 
 def run(checkpoint: str | None, prompt: str | None, tokens: int | None, new_tokens: int) -> int:

@@ -7,9 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..api import _reach
-from ..backends import registry
+from ..backends import dispatch
 from ..ops import attention as ops
-from ..ops.checks import check_tensor, checked_problem, number, require_tensors
+from ..ops.arguments import Attention
+from ..ops.checks import check_tensor, checked_problem
+from ..ops.values import number, require_tensors
 from .agreement import Claims, agreement, checked_group, checksum
 from .call import Call
 from .exchange import connect
@@ -94,22 +96,21 @@ def _checked(
     require_tensors(q=q, k=k, v=v, **{n: x for n, x in (("sinks", sinks), ("key_mask", key_mask)) if x is not None})
     qkv = [q, k, v]
     if torch.is_autocast_enabled(q.device.type):
-        qkv = ops.autocast_inputs(q.device.type, qkv)
+        qkv = ops.autocast_inputs(qkv)
     left = _reach(window, True)[0]
     scale, softcap = (None if x is None else number(n, x) for n, x in (("scale", scale), ("softcap", softcap)))
     dropout_p = number("dropout_p", dropout_p)
     seed = q.new_empty((), dtype=torch.int64) if dropout_p else None
-    problem = checked_problem(
-        qkv[0], qkv[1], qkv[2], sinks, None, None, None, None, seed, None, left, 0, scale, dropout_p, softcap
-    )
-    registry.choose(problem, backend, "forward")
+    options = scale, dropout_p, softcap, backend
+    arguments = Attention(qkv[0], qkv[1], qkv[2], sinks, None, None, None, None, seed, None, left, 0, *options)
+    dispatch.choose("forward", checked_problem(arguments), backend)
     if q.shape[1] != k.shape[1]:
         raise ValueError(f"q and k must hold the same tokens, got {q.shape[1]} and {k.shape[1]} of them")
     if key_mask is not None:
         check_tensor("key_mask", key_mask, (torch.bool,), q.device)
     if sharding is not None:
         _check_sharding(sharding, group, q, key_mask)
-    return qkv, left, (scale, dropout_p, softcap, backend)
+    return qkv, left, options
 
 
 def _check_sharding(sharding: Sharding, group: dist.ProcessGroup, q: Tensor, key_mask: Tensor | None) -> None:
@@ -148,6 +149,17 @@ def _claim(
         "what needs a gradient": str([n for n, x in inputs.items() if x.requires_grad and torch.is_grad_enabled()]),
         "the sharding": "None" if sharding is None else checksum(repr(sharding).encode()),
         "key_mask's shape": str(None if key_mask is None else list(key_mask.shape)),
+        "key_mask's values": _values(key_mask),
+        "the sinks' values": _values(sinks),
         "window": str(window),
         **{name: str(x) for name, x in zip(("scale", "dropout_p", "softcap"), options, strict=False)},
     }
+
+
+def _values(x: Tensor | None) -> str:
+    if x is None:
+        return "None"
+    data = bytearray(x.nbytes)
+    if data:
+        torch.frombuffer(data, dtype=x.dtype).copy_(x.detach().flatten())
+    return checksum(bytes(data))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..backends.eager.merging import merge_into
 from ..ops import attention as ops
 from .call import Call
 from .exchange import Pair, Route, Routes, add_returned, at, fetch, give_back
@@ -118,7 +119,7 @@ class _Full(torch.autograd.Function):
         out = out.to(lse.dtype)
         for _, blocks in work.others():
             for rows, arguments in blocks:
-                _merge_into(at(out, rows), at(lse, rows, 2), *ops.attention(*arguments))
+                merge_into(at(out, rows), at(lse, rows, 2), *ops.attention(*arguments))
         result: Tensor = out.to(q.dtype)
         ctx.save_for_backward(result, lse, sinks, q, k, v, seed, key_mask)
         ctx.call = call
@@ -146,10 +147,3 @@ class _Full(torch.autograd.Function):
         if returning:
             add_returned(totals[1:], *returning)
         return *(total.to(q.dtype) for total in totals), None if sinks is None else dsinks, None, None, None
-
-
-def _merge_into(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
-    """`merge_attention` of two parts, in place. That one would make four temporaries of `out`'s size in every step."""
-    weight = (part_lse - lse).sigmoid_().nan_to_num_(0.0)  # NaN where neither has a key or a sink
-    out.lerp_(part.to(out.dtype), weight.mT.unsqueeze(-1))
-    lse.copy_(torch.logaddexp(lse, part_lse))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..ops.checks import integer
+from ..ops.values import integer
 from .balance import balanced_chunks
 
 

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..api import banded_attention
+from ..ops.arguments import Attention
+from ..ops.attention import attend
 from .call import Call
 from .exchange import Route, Routes, add_returned, at, fetch, give_back
 from .sharding import Sharding, cu_seqlens_on
@@ -30,7 +31,8 @@ def window_attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, left
                 cu_seqlens_on(q.device, [border - run.start for border in (run.start, *inner, run.stop)])
                 for run in (chunk, keys)
             )
-        out = banded_attention(qkv[0], qkv[1], qkv[2], sinks, mask, None, cu_q, cu_k, (left, 0), *call.options)[0]
+        options = None, None, left, 0, *call.options
+        out = attend(Attention(qkv[0], qkv[1], qkv[2], sinks, mask, None, cu_q, cu_k, *options))[0]
         outs.append(out[None] if inner else out)
     return torch.cat(outs, 1) if len(outs) > 1 else outs[0]
 

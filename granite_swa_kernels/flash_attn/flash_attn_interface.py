@@ -8,8 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..api import apply_rope, banded_attention, banded_kvcache
-from ..ops.checks import FLOATS, INTEGERS, check_heads, check_tensor, integer, number, require_tensors
+from ..api import apply_rope
+from ..ops import attention, kvcache
+from ..ops.arguments import Attention, KVCache
+from ..ops.checks import FLOATS, INTEGERS, check_heads, check_tensor
+from ..ops.values import integer, number, require_tensors, tensor
+
+WindowSize = Sequence[int | Tensor | None] | Tensor
 
 
 def flash_attn_func(
@@ -19,7 +24,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: None = None,
     deterministic: bool = False,
@@ -30,8 +35,8 @@ def flash_attn_func(
     """Attention over q `[B, Sq, Hq, D]` and k, v `[B, Sk, Hkv, D]`. Query `i` sits at key `i + Sk - Sq`.
 
     Args:
-        window_size: How many keys a query sees to the left and to the right of its own. A negative entry sets no
-            limit, and `causal` makes the right one 0.
+        window_size: How many keys a query sees to the left and to the right of its own. An entry that is None,
+            negative or at least `Sk` sets no limit, and `causal` makes the right one 0.
         softcap: Applied if it is positive.
         alibi_slopes: Must be None.
         deterministic: Makes the gradients bitwise repeatable.
@@ -39,7 +44,7 @@ def flash_attn_func(
         learnable_sink: `[Hq]`, the `sinks` of `attention`.
     """
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _attend(q, k, v, learnable_sink, None, None, *options)
+    return _attend(q, k, v, learnable_sink, None, None, None, *options)
 
 
 def flash_attn_varlen_func(
@@ -53,7 +58,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: None = None,
     deterministic: bool = False,
@@ -65,12 +70,11 @@ def flash_attn_varlen_func(
     """`flash_attn_func` over sequences packed as for `attention_varlen`. `block_table` must be None."""
     if block_table is not None:
         raise NotImplementedError("granite_swa_kernels.flash_attn does not support block_table")
-    require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    cu_q, cu_k = tensor("cu_seqlens_q", cu_seqlens_q), tensor("cu_seqlens_k", cu_seqlens_k)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _attend(q, k, v, learnable_sink, cu_seqlens_q, cu_seqlens_k, *options)
+    return _attend(q, k, v, learnable_sink, cu_q, cu_k, max_seqlen_k, *options)
 
 
-@torch.no_grad()
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -85,7 +89,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: None = None,
@@ -106,49 +110,63 @@ def flash_attn_with_kvcache(
 
     The other arguments are those of `flash_attn_func` and `attention_with_kvcache`.
     """
-    reach, scale, cap = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), *([] if k is None else [("k", k)])):
-        require_tensors(**{name: x})
-        check_heads(name, x, (x.dtype,) if "cache" in name else FLOATS, q.device, False)
+    for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
+        if not isinstance(x, Tensor) or x.is_nested or x.ndim != 4:
+            check_heads(name, tensor(name, x), (x.dtype,), x.device, False)
+    batch, (rows, slots, _, _) = q.shape[0], k_cache.shape
     if block_table is not None:
-        require_tensors(block_table=block_table)
-        if block_table.ndim != 2:
+        if tensor("block_table", block_table).ndim != 2:
             raise ValueError(f"block_table must be [batch, max_pages], got shape {list(block_table.shape)}")
-    for name, index in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
-        if index is not None:
-            require_tensors(**{name: index})
-            check_tensor(name, index, INTEGERS, q.device, (q.shape[:1],))
-            if block_table is not None:
-                raise ValueError(f"{name} cannot be combined with block_table")
-    slots = k_cache.shape[1]
-    if block_table is not None:
-        require_tensors(block_table=block_table)
-        slots *= block_table.shape[1:].numel()
+        slots *= block_table.shape[1]
     if cache_seqlens is None and k is not None:
         raise ValueError("appending k and v needs cache_seqlens")
-    lengths = slots if cache_seqlens is None else cache_seqlens
+    left, right, scale, cap = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes, slots)
+    if isinstance(cache_seqlens, Tensor):
+        lengths, length = cache_seqlens, None
+    else:
+        lengths, length = None, slots if cache_seqlens is None else integer("cache_seqlens", cache_seqlens)
 
-    if rotary_cos is not None or rotary_sin is not None:
-        if rotary_cos is None or rotary_sin is None or k is None:
-            raise ValueError("rotary_cos and rotary_sin must be given together, and with k and v")
-        _check_rotary(rotary_cos, rotary_sin, q, slots)
-        start = (
-            lengths
-            if isinstance(lengths, Tensor)
-            else torch.full((), integer("cache_seqlens", lengths), device=q.device)
-        )
-        check_tensor("cache_seqlens", start, INTEGERS, q.device, ((), q.shape[:1]))
-        local = any(side is not None and side < slots for side in reach)  # a wider window counts as none
-        q = _rotated(q, rotary_cos, rotary_sin, start, int(local), rotary_interleaved)
-        k = _rotated(k, rotary_cos, rotary_sin, start, 1, rotary_interleaved)
-    table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]  # one page for each sequence
-    if table is None:
-        k_cache, v_cache = k_cache[: len(q)], v_cache[: len(q)]
-    key_mask = None if cache_leftpad is None else torch.arange(slots, device=q.device) >= cache_leftpad[:, None]
-    tensors = learnable_sink, k, v, table, key_mask, None, None
-    options = False, reach, scale, cap, num_splits or None, "auto"
-    out, lse = banded_kvcache(q, k_cache, v_cache, lengths, *tensors, *options)
+    with torch.set_grad_enabled(False):
+        table, key_mask = block_table, None
+        if cache_batch_idx is not None:
+            table = _one_page_each(_index("cache_batch_idx", cache_batch_idx, q, block_table), rows)
+        elif table is None and rows > batch:
+            k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+        if cache_leftpad is not None:
+            _index("cache_leftpad", cache_leftpad, q, block_table)
+            check_heads("k_cache", k_cache, (k_cache.dtype,), q.device, False)
+            key_mask = torch.arange(slots, device=q.device) >= cache_leftpad[:, None]
+        if rotary_cos is not None or rotary_sin is not None:
+            if rotary_cos is None or rotary_sin is None or k is None:
+                raise ValueError("rotary_cos and rotary_sin must be given together, and with k and v")
+            for name, x in (("q", q), ("k", k)):
+                check_heads(name, tensor(name, x), FLOATS, q.device, False)
+            _check_rotary(rotary_cos, rotary_sin, q, slots)
+            start = torch.full((), length or 0, device=q.device) if lengths is None else lengths
+            check_tensor("cache_seqlens", start, INTEGERS, q.device, ((), q.shape[:1]))
+            local = right is not None or (left is not None and left < slots)  # a wider window counts as none
+            q = _rotated(q, rotary_cos, rotary_sin, start, int(local), rotary_interleaved)
+            k = _rotated(k, rotary_cos, rotary_sin, start, 1, rotary_interleaved)
+        tensors = q, k_cache, v_cache, lengths, learnable_sink, k, v, table, key_mask, None, None
+        out, lse = kvcache.attend(KVCache(*tensors, length, False, left, right, scale, cap, num_splits or None, "auto"))
     return (out, _marked(lse)) if return_softmax_lse else out
+
+
+def _index(name: str, index: Tensor, q: Tensor, block_table: Tensor | None) -> Tensor:
+    check_tensor(name, tensor(name, index), INTEGERS, q.device, (q.shape[:1],))
+    if block_table is not None:
+        raise ValueError(f"{name} cannot be combined with block_table")
+    return index
+
+
+def _one_page_each(cache_batch_idx: Tensor, rows: int) -> Tensor:
+    """A block table. There a negative entry would only hide the row, so it becomes one past the last."""
+    table = cache_batch_idx.masked_fill(cache_batch_idx < 0, rows)[:, None]
+    if type(table) is Tensor and table.is_cpu and not torch.compiler.is_compiling() and (table >= rows).any():
+        raise ValueError(
+            f"cache_batch_idx must be from 0 to {rows - 1}, the cache's rows, got {cache_batch_idx.tolist()}"
+        )
+    return table
 
 
 def _check_rotary(cos: Tensor, sin: Tensor, q: Tensor, slots: int) -> None:
@@ -169,27 +187,30 @@ def _attend(
     sinks: Tensor | None,
     cu_q: Tensor | None,
     cu_k: Tensor | None,
+    longest: int | None,
     dropout_p: float,
     scale: float | None,
     causal: bool,
-    window_size: Sequence[int],
+    window_size: WindowSize,
     softcap: float,
     alibi_slopes: None,
     deterministic: bool,
     return_attn_probs: bool,
 ) -> Any:
-    reach, scale, cap = _scoring(scale, causal, window_size, softcap, alibi_slopes)
+    if not isinstance(q, Tensor) or not isinstance(k, Tensor) or q.is_nested or k.is_nested:
+        require_tensors(q=q, k=k)
+    if cu_k is None and k.ndim > 1:
+        longest = k.shape[1]
+    left, right, scale, cap = _scoring(scale, causal, window_size, softcap, alibi_slopes, longest)
     if return_attn_probs and dropout_p:
         raise NotImplementedError("granite_swa_kernels.flash_attn does not support return_attn_probs with dropout")
-    require_tensors(q=q, k=k, v=v)
 
     dim = q.shape[-1] if q.ndim else 0
     if padding := -dim % 8:  # zeros add nothing to a score
         scale = dim**-0.5 if scale is None else scale
-        q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
-    # Of the backends that `auto` may take, only hopper sums in no fixed order.
-    backend = "triton" if deterministic and q.is_cuda and q.dtype != torch.float64 else "auto"
-    out, lse = banded_attention(q, k, v, sinks, None, None, cu_q, cu_k, reach, scale, dropout_p, cap, backend)
+        q, k, v = (F.pad(tensor(name, x), (0, padding)) for name, x in (("q", q), ("k", k), ("v", v)))
+    options = left, right, scale, dropout_p, cap, "auto", bool(deterministic)
+    out, lse = attention.attend(Attention(q, k, v, sinks, None, None, cu_q, cu_k, None, None, *options))
     if padding:
         out = out[..., :-padding]
     return (out, _marked(lse), out.new_empty(0)) if return_attn_probs else out
@@ -201,16 +222,27 @@ def _marked(lse: Tensor) -> Tensor:
 
 
 def _scoring(
-    scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, alibi_slopes: None
-) -> tuple[tuple[int | None, int | None], float | None, float | None]:
-    """The reach, scale and softcap, as `api` takes them."""
+    scale: float | None, causal: bool, window_size: WindowSize, softcap: float, alibi_slopes: None, keys: Any
+) -> tuple[int | None, int | None, float | None, float | None]:
+    """The reach to the left and right, the scale and the softcap, as the ops take them."""
     if alibi_slopes is not None:
         raise NotImplementedError("granite_swa_kernels.flash_attn does not support alibi_slopes")
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+    sides = window_size.tolist() if isinstance(window_size, Tensor) else window_size
+    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
         raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
-    left, right = (None if side < 0 else side for side in (integer("window_size", side) for side in window_size))
-    scale = None if scale is None else number("softmax_scale", scale)
-    return (left, 0 if causal else right), scale, None if number("softcap", softcap) <= 0 else softcap
+    left, right = _side(sides[0]), _side(sides[1])
+    if causal:
+        right = 0
+    elif right is not None and keys is not None and 0 < keys <= right:  # it matters with more queries than keys
+        right = None
+    scale = scale if scale is None or type(scale) is float else number("softmax_scale", scale)
+    return left, right, scale, None if number("softcap", softcap) <= 0 else softcap
+
+
+def _side(side: Any) -> int | None:
+    if side is not None and type(side) is not int:
+        side = integer("window_size", side.item() if isinstance(side, Tensor) and side.ndim == 0 else side)
+    return None if side is None or side < 0 else side
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, start: Tensor, step: int, interleaved: bool) -> Tensor:

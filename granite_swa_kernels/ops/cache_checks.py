@@ -1,86 +1,49 @@
 """Turns the cache op's arguments into a `CacheProblem`, or raises an error that names the argument and its values."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
-from ..backends.problem import FP8, MAX_SPLITS, MAX_TOKENS, CacheProblem
-from .checks import FLOATS, INTEGERS, check_heads, check_keys, check_sinks, check_tensor, checked_reach, checked_scale
+from ..backends.problem import FP8, MAX_SPLITS, MAX_TOKENS, CacheProblem, check_length
+from .arguments import KVCache, problem_from
+from .checks import FLOATS, INTEGERS, check_heads, check_keys, check_sinks, check_tensor, checked_scoring
 
 
-def checked_cache_problem(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    lengths: Tensor | None,
-    sinks: Tensor | None,
-    k: Tensor | None,
-    v: Tensor | None,
-    block_table: Tensor | None,
-    key_mask: Tensor | None,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    length: int | None,
-    ring: bool,
-    left: int | None,
-    right: int | None,
-    scale: float | None,
-    softcap: float | None,
-    num_splits: int | None,
-) -> CacheProblem:
+def checked_cache_problem(a: KVCache) -> CacheProblem:
     """`cache_seqlens` comes as `lengths` or as `length`. Reads no tensor's contents."""
-    device = q.device
+    q, k_cache, device = a.q, a.k_cache, a.q.device
     check_heads("q", q, FLOATS, device, False)
-    check_keys(q, "k_cache", k_cache, "v_cache", v_cache, (q.dtype, FP8), False)
+    check_keys(q, "k_cache", k_cache, "v_cache", a.v_cache, (q.dtype, FP8), False)
     batch, tokens, heads, _ = q.shape
-    capacity = _capacity(k_cache, block_table, batch)
-    new = _new_tokens(q, k_cache, v_cache, k, v)
-    limit = MAX_TOKENS if ring else capacity
-    if lengths is not None:
-        check_tensor("cache_seqlens", lengths, INTEGERS, device, ((), (batch,)))
-    elif length is None or length < 0 or length + new > limit:
-        raise ValueError(f"cache_seqlens must be from 0 to {limit}, less the {new} new tokens, got {length}")
-    if ring:
-        if left is None:
+    capacity = _capacity(k_cache, a.block_table, batch)
+    new = _new_tokens(q, k_cache, a.v_cache, a.k, a.v)
+    limit = MAX_TOKENS if a.ring else capacity
+    if a.lengths is not None:
+        check_tensor("cache_seqlens", a.lengths, INTEGERS, device, ((), (batch,)))
+    else:
+        check_length(a.length, new, limit)
+    if a.ring:
+        if a.left is None:
             raise ValueError("ring=True needs a window: the ring forgets older tokens")
-        if capacity < left + tokens - new:
+        if capacity < a.left + tokens - new:
             raise ValueError(
-                f"with window={left + 1}, {tokens} queries and {new} new tokens, "
-                f"a ring needs {left + tokens - new} slots, and this one has {capacity}"
+                f"with window={a.left + 1}, {tokens} queries and {new} new tokens, "
+                f"a ring needs {a.left + tokens - new} slots, and this one has {capacity}"
             )
-    if sinks is not None:
-        check_sinks(sinks, heads, device)
-    if key_mask is not None:
-        _check_rows("key_mask", key_mask, (torch.bool,), device, batch, "tokens")
-    for name, factor in (("k_scale", k_scale), ("v_scale", v_scale)):
+    if a.sinks is not None:
+        check_sinks(a.sinks, heads, device)
+    if a.key_mask is not None:
+        _check_rows("key_mask", a.key_mask, (torch.bool,), device, batch, "tokens")
+    for name, factor in (("k_scale", a.k_scale), ("v_scale", a.v_scale)):
         if factor is not None:
             if k_cache.dtype != FP8:
                 raise ValueError(f"{name} applies only to a {FP8} cache, and this one is {k_cache.dtype}")
             kv_heads = k_cache.shape[2]
             check_tensor(name, factor, (torch.float32,), device, ((), (1,), (kv_heads,), (batch, kv_heads)))
-    if num_splits is not None and not 1 <= num_splits <= MAX_SPLITS:
-        raise ValueError(f"num_splits must be from 1 to {MAX_SPLITS}, or None, got {num_splits}")
-    return CacheProblem(
-        q,
-        k_cache,
-        v_cache,
-        cast(int, length) if lengths is None else lengths,
-        sinks,
-        k,
-        v,
-        block_table,
-        key_mask,
-        k_scale,
-        v_scale,
-        capacity,
-        limit,
-        checked_reach("left", left),
-        checked_reach("right", right),
-        checked_scale(q, scale, softcap),
-        softcap,
-        num_splits,
-    )
+    if a.num_splits is not None and not 1 <= a.num_splits <= MAX_SPLITS:
+        raise ValueError(f"num_splits must be from 1 to {MAX_SPLITS}, or None, got {a.num_splits}")
+    sizes = {"length": a.length if a.lengths is None else 0, "capacity": capacity, "limit": limit}
+    problem: CacheProblem = problem_from(CacheProblem, a, **sizes, **checked_scoring(a))
+    return problem
 
 
 def _capacity(k_cache: Tensor, block_table: Tensor | None, batch: int) -> int:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.problem import MAX_HEAD_DIM, MAX_OFFSET, MAX_TOKENS, UNBOUNDED, Problem
+from ..backends.problem import MAX_HEAD_DIM, MAX_OFFSET, MAX_TOKENS, UNBOUNDED, Problem, RopeProblem
+from ..backends.recording import fixed
+from .arguments import Attention, KVCache, Rope, problem_from
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
@@ -16,62 +17,37 @@ _MAX_FACTOR = 1e38  # float32 holds it, also in base 2
 _LAYOUTS = ("[batch, tokens, heads, head dim]", "[tokens, heads, head dim]")  # dense, packed
 
 
-def checked_problem(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    key_mask: Tensor | None,
-    q_offsets: Tensor | None,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    seed: Tensor | None,
-    q_offset: int | None,
-    left: int | None,
-    right: int | None,
-    scale: float | None,
-    dropout_p: float,
-    softcap: float | None,
-) -> Problem:
+def checked_problem(a: Attention) -> Problem:
     """Reads shapes and options only, never a tensor's contents, so it does not wait for the device."""
-    packed = cu_seqlens_q is not None or cu_seqlens_k is not None
-    _check_qkv(q, k, v, packed)
-    device = q.device
-    if sinks is not None:
-        check_sinks(sinks, q.shape[-2], device)
+    q, k, device = a.q, a.k, a.q.device
+    packed = a.cu_seqlens_q is not None or a.cu_seqlens_k is not None
+    _check_qkv(q, k, a.v, packed)
+    if a.sinks is not None:
+        check_sinks(a.sinks, q.shape[-2], device)
     if packed:
-        _check_packing(cu_seqlens_q, cu_seqlens_k, device)
-        if key_mask is not None or q_offsets is not None or q_offset is not None:
+        _check_packing(a.cu_seqlens_q, a.cu_seqlens_k, device)
+        if a.key_mask is not None or a.q_offsets is not None or a.q_offset is not None:
             raise ValueError("key_mask and q_offset do not apply to packed sequences")
-    if key_mask is not None:
-        check_tensor("key_mask", key_mask, (torch.bool,), device, (k.shape[:2],))
-    if q_offsets is not None:
-        check_tensor("q_offset", q_offsets, INTEGERS, device, ((), q.shape[:1]))
-    if q_offset is not None and abs(q_offset) > MAX_OFFSET:
-        raise ValueError(f"q_offset must be between {-MAX_OFFSET} and {MAX_OFFSET}, got {q_offset}")
-    if not 0 <= dropout_p < 1:
-        raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p}")
-    if dropout_p:
-        if seed is None:
-            raise ValueError(f"dropout_p={dropout_p} needs a seed")
-        check_tensor("seed", seed, (torch.int64,), device, ((),))
-    return Problem(
-        q,
-        k,
-        v,
-        sinks,
-        key_mask,
-        q_offsets,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        seed if dropout_p else None,
-        k.shape[-3] - q.shape[-3] if q_offset is None else q_offset,
-        checked_reach("left", left),
-        checked_reach("right", right),
-        checked_scale(q, scale, softcap),
-        dropout_p,
-        softcap,
+    if a.key_mask is not None:
+        check_tensor("key_mask", a.key_mask, (torch.bool,), device, (k.shape[:2],))
+    if a.q_offsets is not None:
+        check_tensor("q_offset", a.q_offsets, INTEGERS, device, ((), q.shape[:1]))
+    if a.q_offset is not None and abs(a.q_offset) > MAX_OFFSET:
+        raise ValueError(f"q_offset must be between {-MAX_OFFSET} and {MAX_OFFSET}, got {a.q_offset}")
+    if not 0 <= a.dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, got {a.dropout_p}")
+    if a.dropout_p:
+        if a.seed is None:
+            raise ValueError(f"dropout_p={a.dropout_p} needs a seed")
+        check_tensor("seed", a.seed, (torch.int64,), device, ((),))
+    problem: Problem = problem_from(
+        Problem,
+        a,
+        seed=a.seed if a.dropout_p else None,
+        q_offset=k.shape[-3] - q.shape[-3] if a.q_offset is None else a.q_offset,
+        **checked_scoring(a),
     )
+    return problem
 
 
 def check_results(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None) -> None:
@@ -100,8 +76,8 @@ def check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | 
         check_sinks(sinks, first.shape[-2], first.device)
 
 
-def check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
-    """Checks the arguments of `apply_rope`."""
+def checked_rope_problem(a: Rope) -> RopeProblem:
+    q, k, cos, sin = a.q, a.k, a.cos, a.sin
     device, q_shape, k_shape = q.device, q.shape, k.shape
     check_tensor("q", q, FLOATS, device)
     check_tensor("k", k, (q.dtype,), device)
@@ -116,6 +92,7 @@ def check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
     shapes = (1, tokens, dim // 2), (batch, tokens, dim // 2)
     check_tensor("cos", cos, FLOATS, device, shapes)
     check_tensor("sin", sin, FLOATS, device, shapes)
+    return RopeProblem(q, k, cos, sin, -1.0 if a.inverse else 1.0)
 
 
 def check_tensor(
@@ -133,28 +110,6 @@ def check_tensor(
     if shapes and tensor.shape not in shapes:
         wanted = " or ".join(str(list(shape)) for shape in shapes)
         raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
-
-
-def require_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-        if value.layout != torch.strided or value.is_nested:
-            raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
-
-
-def integer(name: str, value: Any) -> Any:
-    """An int, symbolic if it came that way. NumPy's integers are converted."""
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    return value if isinstance(value, (int, torch.SymInt)) else int(value)
-
-
-def number(name: str, value: Any) -> float:
-    """A tensor is refused: reading it would wait for its device, and it would get no gradient."""
-    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    return float(value)
 
 
 def check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
@@ -180,6 +135,7 @@ def check_heads(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], device: t
     shape = x.shape
     if len(shape) != 4 - packed:
         raise ValueError(f"{name} must be {_LAYOUTS[packed]}, got shape {list(shape)}")
+    fixed(shape[-2]), fixed(shape[-1])  # a model has few of these, and a plan then needs no other test of them
     if shape[-1] % 8 or not 0 < shape[-1] <= MAX_HEAD_DIM:
         raise ValueError(f"{name}'s head dim must be a multiple of 8 up to {MAX_HEAD_DIM}, got {shape[-1]}")
     if shape[-3] > MAX_TOKENS:
@@ -217,20 +173,21 @@ def _check_packing(cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, dev
     check_tensor("cu_seqlens_k", cu_seqlens_k, INTEGERS, device, (cu_seqlens_q.shape,))
 
 
-def checked_reach(name: str, reach: int | None) -> int:
+def checked_scoring(a: Attention | KVCache) -> dict[str, Any]:
+    """The reach and the scale, with their defaults."""
+    if a.scale is not None and not abs(a.scale) < math.inf:
+        raise ValueError(f"scale must be finite, got {a.scale}")
+    if a.softcap is not None and not 0 < a.softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None, got {a.softcap}")
+    scale, softcap = a.q.shape[-1] ** -0.5 if a.scale is None else a.scale, a.softcap
+    if abs(scale) > _MAX_FACTOR or (softcap is not None and max(softcap, abs(scale) / softcap) > _MAX_FACTOR):
+        raise ValueError(f"scale, softcap and their ratio may be at most {_MAX_FACTOR}, got {scale} and {softcap}")
+    return {"left": _reach("left", a.left), "right": _reach("right", a.right), "scale": scale}
+
+
+def _reach(name: str, reach: int | None) -> int:
     if reach is None:
         return UNBOUNDED
     if reach < 0:
         raise ValueError(f"{name} must be at least 0, or None, got {reach}")
     return min(reach, UNBOUNDED)
-
-
-def checked_scale(q: Tensor, scale: float | None, softcap: float | None) -> float:
-    if scale is not None and not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, got {scale}")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite, or None, got {softcap}")
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    if abs(scale) > _MAX_FACTOR or (softcap is not None and max(softcap, abs(scale) / softcap) > _MAX_FACTOR):
-        raise ValueError(f"scale, softcap and their ratio may be at most {_MAX_FACTOR}, got {scale} and {softcap}")
-    return scale

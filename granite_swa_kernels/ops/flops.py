@@ -1,46 +1,11 @@
 """The useful floating-point work of a problem: the products of each query with the keys in its window."""
 
-import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ..backends.problem import CacheProblem, Problem
-
-_COUNTER = "torch.utils.flop_counter"
-_waiting: list[tuple[Any, Callable[..., int]]] = []
-
-
-def register(op: Any, formula: Callable[..., int]) -> None:
-    """Gives torch's FLOP counter the op's formula, but not before it is imported: that imports all of Triton."""
-    if _COUNTER in sys.modules:
-        sys.modules[_COUNTER].register_flop_formula(op, get_raw=True)(formula)
-    else:
-        _waiting.append((op, formula))
-
-
-class _WhenCounterLoads:
-    @staticmethod
-    def find_spec(name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != _COUNTER:
-            return None
-        spec: Any = PathFinder.find_spec(name, path)
-        run = spec.loader.exec_module
-
-        def run_and_register(module: ModuleType) -> None:
-            run(module)
-            while _waiting:
-                register(*_waiting.pop())
-
-        spec.loader.exec_module = run_and_register
-        return cast(ModuleSpec, spec)
-
-
-sys.meta_path.insert(0, _WhenCounterLoads)
 
 
 def forward_flops(problem: Problem) -> int:

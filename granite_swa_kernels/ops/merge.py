@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_parts
+from .op import library
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -22,3 +23,11 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | None) 
     for part in range(1, len(outs)):
         out = out.addcmul(weights[part], outs[part].masked_fill(absent[part], 0))
     return out.to(outs[0].dtype).contiguous(), logits.logsumexp(0).masked_fill(empty, -math.inf)
+
+
+library.define(
+    "merge_attention(Tensor[] outs, Tensor[] lses, Tensor? sinks) -> (Tensor, Tensor)",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+merge_attention = torch.ops.granite_swa.merge_attention.default
+library.impl(merge_attention, merge, "CompositeImplicitAutograd")

@@ -1,91 +1,65 @@
-"""`torch.ops.granite_swa.rope`: its schema, choice of backend, fake tensors and autograd."""
+"""`torch.ops.granite_swa.rope`."""
 
-import functools
-import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
-from ..backends import device, registry
-from ..backends.problem import UNBOUNDED
-from .attention import below_autograd
-from .checks import check_rope
+from ..backends import dispatch
+from .arguments import Rope
+from .checks import checked_rope_problem
+from .op import Op, apply, refuse_forward_mode
 
-BACKENDS = ("eager", "triton")
-
-_library = torch.library.Library("granite_swa", "FRAGMENT")
-_library.define(
-    "rope(Tensor q, Tensor k, Tensor cos, Tensor sin, bool inverse, str backend) -> (Tensor, Tensor)",
-    tags=[torch.Tag.pt2_compliant_tag],
-)
-rope = torch.ops.granite_swa.rope.default
+Results = tuple[Tensor, Tensor]
 
 
-def choose(q: Tensor, k: Tensor, requested: str) -> str:
-    """As for attention, a named backend is returned or refused, never replaced."""
-    if requested == "auto":
-        return "triton" if q.is_cuda and not _triton_refusal(q, k) else "eager"
-    registry.check_name(requested, BACKENDS)
-    if requested == "triton" and (reason := _triton_refusal(q, k)):
-        raise RuntimeError(f"backend={requested!r} cannot run this call: {reason}")
-    return requested
+def rotate(a: Rope) -> Results:
+    """What every interface calls, with values of any type."""
+    run = ROPE.direct(a)
+    return rope(*ROPE.converted(a)) if run is None else _with_autograd(a, run)
 
 
-def _triton_refusal(q: Tensor, k: Tensor) -> str | None:
-    batch, length, heads, dim = q.shape
-    if q.dtype == torch.float64:
-        return "it has no float64 kernels"
-    if dim % 16:
-        return f"its head dim must be a multiple of 16, got {dim}"
-    if batch * length * (heads + k.shape[2]) > UNBOUNDED:
-        return f"it takes at most {UNBOUNDED} rows of q and k"
-    return registry.unavailable("triton") or device.current().refusal(q)
-
-
-@functools.cache
-def _load(name: str) -> Any:
-    return importlib.import_module(f"..backends.{name}.rope", __package__)
-
-
-def _empty_results(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    check_rope(q, k, cos, sin)
-    return q.new_empty(q.shape), k.new_empty(k.shape)
-
-
-def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, inverse: bool, backend: str) -> tuple[Tensor, Tensor]:
-    results = _empty_results(q, k, cos, sin)
-    with torch.cuda.device_of(q):
-        _load(choose(q, k, backend)).rotate(q, k, cos, sin, -1.0 if inverse else 1.0, *results)
+def _rotate(a: Rope) -> Results:
+    problem = checked_rope_problem(a)
+    results = _empty_results(a)
+    dispatch.run("rope", problem, a.backend, *results)
     return results
+
+
+def _fake(a: Rope) -> Results:
+    checked_rope_problem(a)
+    return _empty_results(a)
+
+
+def _empty_results(a: Rope) -> Results:
+    return a.q.new_empty(a.q.shape), a.k.new_empty(a.k.shape)
 
 
 class _Rope(torch.autograd.Function):
     """The gradient of a rotation is the opposite rotation, so neither q nor k is saved."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, inverse: bool, backend: str) -> Any:
-        ctx.save_for_backward(cos, sin)
-        ctx.options = not inverse, backend
-        return below_autograd(rope, q, k, cos, sin, inverse, backend)
+    def forward(ctx: Any, q: Tensor, k: Tensor, a: Rope, run: Any) -> Any:
+        ctx.save_for_backward(a.cos, a.sin)
+        ctx.options = not a.inverse, a.backend
+        return run(a)
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
-        return *rope(dq, dk, *ctx.saved_tensors, *ctx.options), None, None, None, None
+        return *rotate(Rope(dq, dk, *ctx.saved_tensors, *ctx.options)), None, None
 
 
-def _autograd(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *options: Any) -> Any:
-    if any(unpack_dual(x).tangent is not None for x in (q, k, cos, sin)):
-        raise NotImplementedError("granite_swa rope has no derivative in forward mode")
+def _with_autograd(a: Rope, run: Callable[[Rope], Results]) -> Results:
+    refuse_forward_mode("rope", a.q, a.k, a.cos, a.sin)
     if torch.is_grad_enabled():
-        if cos.requires_grad or sin.requires_grad:
+        if a.cos.requires_grad or a.sin.requires_grad:
             raise NotImplementedError("granite_swa rope has no gradient for cos and sin, and these require one")
-        if q.requires_grad or k.requires_grad:
-            return _Rope.apply(q, k, cos, sin, *options)
-    return below_autograd(rope, q, k, cos, sin, *options)
+        if a.q.requires_grad or a.k.requires_grad:
+            return apply(_Rope, a.q, a.k, a, run)  # type: ignore[no-any-return]
+    return run(a)
 
 
-_library.impl(rope, _rotate, "CompositeExplicitAutograd")
-_library.impl(rope, _autograd, "Autograd")
-torch.library.register_fake(rope, _empty_results, lib=_library)
+ROPE = Op("rope", Rope, _rotate, _fake, results=2)
+rope: Callable[..., Results] = ROPE.overload
+ROPE.register_autograd(_with_autograd)

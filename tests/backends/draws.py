@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from granite_swa_kernels.backends.tables import FEW_ROWS, NARROW
+from granite_swa_kernels.backends.problem import NARROW
+from granite_swa_kernels.backends.tables import FEW_ROWS
 from tests.caches import cache_call
 from tests.support import LAYOUTS, packed_call, random_call
 
@@ -185,8 +186,8 @@ class Case(random.Random):
         options = self.scoring() | {"window": window, "num_splits": self.choice([None, None, 1, 2, 3, 9, 40])}
         if window and self.random() < 0.6:
             options |= {"ring": True, "slots": max(1, window - 1 + queries - new) + self.choice([0, 0, 1, new, 50])}
-        else:  # the new tokens may not fit
-            options["slots"] = max(1, max(lengths) + self.choice([0, new // 2, new, new, new + 40]))
+        else:
+            options["slots"] = max(1, max(lengths) + new + self.choice([0, 0, 0, 1, 40]))
         if family.batching == "masked":
             options["key_mask"] = self.mask(len(lengths), self.choice([max(lengths) + new, self.length()]))
         layout = {"page_size": family.page_size, "fp8": family.fp8}

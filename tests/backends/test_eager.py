@@ -7,10 +7,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from granite_swa_kernels import oracle
-from granite_swa_kernels.backends.eager import fused, passes
+from bench import memory
+from granite_swa_kernels import attention_with_kvcache, oracle
+from granite_swa_kernels.backends.eager import cache, fused, passes
 from granite_swa_kernels.backends.problem import Gradients, empty_results
+from granite_swa_kernels.ops.arguments import Attention
 from granite_swa_kernels.ops.checks import checked_problem
+from tests.caches import FP8, cache_call
 from tests.support import attend, packed_call, random_call
 
 
@@ -27,7 +30,8 @@ class LargestTensor(TorchDispatchMode):
 def run_directly(call, window):
     """Without the op around it, so that a dispatch mode sees inside."""
     cu = call.options.get("cu_seqlens_q"), call.options.get("cu_seqlens_k")
-    problem = checked_problem(*call.inputs, None, None, *cu, None, None, window and window - 1, 0, None, 0.0, None)
+    options = window and window - 1, 0, None, 0.0, None, "eager"
+    problem = checked_problem(Attention(*call.inputs, None, None, *cu, None, None, *options))
     out, lse = empty_results(call.q, call.v)
     passes.forward(problem, out, lse)
     passes.backward(problem, out, lse, call.dout, call.dlse, Gradients.empty(*call.inputs))
@@ -130,3 +134,28 @@ def test_huge_values_in_hidden_slots_change_nothing():
     call = random_call("cpu", torch.float32, (2, 40), dim=16, key_mask=torch.rand(2, 40) < 0.8)
     call.k[~call.options["key_mask"]] = call.v[~call.options["key_mask"]] = 3e38
     call.check(call.run("eager"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"page_size": 16},
+        {"fp8": True},
+        {"queries": 9, "window": 70},
+        {"ring": True, "window": 64, "slots": 64, "queries": 3},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cache_read_in_pieces(options, dtype, monkeypatch):
+    monkeypatch.setattr(cache, "PIECE", 25 * 2 * 16)
+    key_mask = torch.arange(150) >= torch.tensor([[0], [0], [0], [60], [0]])
+    cache_call("cpu", dtype, [5, 5, 5, 150, 77], dim=16, key_mask=key_mask, **options).verify("eager")
+
+
+@pytest.mark.parametrize(("batch", "tokens", "dtype"), [(80, 4096, torch.float32), (1, 65536, FP8)], ids=str)
+def test_decoding_takes_bounded_memory(batch, tokens, dtype):
+    """Every sequence has the same pages, as with a shared prefix."""
+    pool, q = torch.zeros(tokens // 16, 16, 4, 128, dtype=dtype), torch.zeros(batch, 1, 20, 128)
+    table = torch.arange(len(pool)).expand(batch, -1)
+    assert memory.peak(lambda: attention_with_kvcache(q, pool, pool, tokens, block_table=table), "cpu")["peak_mb"] < 30

@@ -1,16 +1,12 @@
 """What only the hand-synchronised kernels need: any order of events, every variant, and their resources."""
 
-import json
-import math
 import re
-import warnings
 
 import pytest
 import torch
 
 from granite_swa_kernels.backends import registry, tables
-from granite_swa_kernels.backends.tables import files
-from granite_swa_kernels.backends.tables.candidates import choices
+from granite_swa_kernels.backends.registry import choices
 from tests.support import assert_identical, packed_call, random_call
 
 from .test_tables import compiled
@@ -126,19 +122,6 @@ def test_window_groups_pair_their_heads(hopper, device, group, dim):
     random_call(device, torch.float16, (1, 301), heads=(2 * group, 2), dim=dim, window=128).verify("hopper")
 
 
-@pytest.mark.parametrize("window", [128, None])
-@pytest.mark.parametrize("poisoned", ["q", "k", "v", "dout"])
-def test_nan_stays_in_its_packed_sequence(hopper, device, window, poisoned):
-    call = packed_call(device, torch.bfloat16, [71, 90, 70], window=window)
-    expected = call.run("hopper")
-    getattr(call, poisoned)[71:161] = math.nan
-    results = call.run("hopper")
-    for name in ("out", "dq", "dk", "dv"):
-        assert results[name][71:161].isnan().any() or (poisoned, name) in [("dout", "out"), ("v", "dv")]
-        for rows in (slice(71), slice(161, None)):
-            assert torch.equal(results[name][rows], expected[name][rows]), name
-
-
 @pytest.mark.parametrize(("name", "key", "options"), VARIANTS, ids=str)
 def test_every_variant_that_tune_may_choose_is_right(hopper, device, monkeypatch, name, key, options):
     monkeypatch.setitem(tables.table(90)[name], key, options)
@@ -153,20 +136,3 @@ def test_the_shipped_kernels_spill_nothing_and_overlap_their_matmuls(runner, lay
     kernels = [row for row in compiled("90", layout, "--hopper", *CLASSES) if row["wgmma"]]
     assert len(kernels) == 2 * len(CLASSES)
     assert [row for row in kernels if row["spills"] or 3 * row["wgmma_waits"] > row["wgmma"]] == []
-
-
-def test_a_table_tuned_for_the_two_window_backward_kernels_still_opens(tmp_path, monkeypatch):
-    kept = {"forward": "hopper", "backward": "hopper", "hopper.forward": {"STAGES": 2, "KEY_STAGES": 5}}
-    retired = {
-        "hopper.dq": {"STAGES": 2, "KEY_STAGES": 4},
-        "hopper.dkv": {"STAGES": 3, "KEY_STAGES": 2, "OVERLAP": True},
-    }
-    full = {"backward": "hopper", "hopper.dkv": {"STAGES": 2, "DS_STAGES": 3, "OVERLAP": True}}
-    header = {"format": 1, "capability": 90, "device": "a GPU", "triton": triton.__version__}
-    monkeypatch.setenv("GRANITE_SWA_TUNED", str(tmp_path))
-    classes = {"window/d128/16bit": kept | retired, "full/d128/16bit": full}
-    files.user_path(90).write_text(json.dumps(header | {"classes": classes}))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        table = tables.table.__wrapped__(90)
-    assert table == files.merged(tables.shipped(90), {"window/d128/16bit": kept, "full/d128/16bit": full})

@@ -5,12 +5,13 @@ Most use the probe `q = 0`, `v = 1`: with a sink `s`, a row that sees `n` keys h
 """
 
 import math
-from types import SimpleNamespace
+from collections import namedtuple
 
 import pytest
 import torch
 
 from granite_swa_kernels import merge_attention, oracle
+from granite_swa_kernels.backends.recording import record
 from tests.caches import cache_call
 from tests.support import attend, packed_call, poisoned_allocations, random_call
 
@@ -128,6 +129,21 @@ def test_rows_in_no_packed_sequence_may_hold_nan(window, backend, device, half):
     call.check(call.replace(q=q, dout=dout).run(backend))
 
 
+@pytest.mark.parametrize("lengths", [(9, 11, 10), (71, 90, 70)], ids=str)
+@pytest.mark.parametrize("window", [128, None])
+def test_nan_stays_in_its_packed_sequence(window, lengths, backend, device, half):
+    clean = packed_call(device, half, lengths, window=window)
+    expected, middle = clean.run(backend), slice(lengths[0], lengths[0] + lengths[1])
+    for poisoned, value in (("q", math.nan), ("k", math.nan), ("k", math.inf), ("v", math.inf), ("dout", math.nan)):
+        x = getattr(clean, poisoned).clone()
+        x[middle, :, 3] = value
+        results = clean.replace(**{poisoned: x}).run(backend)
+        assert not results["dq"][middle].isfinite().all()
+        for name in ("out", "dq", "dk", "dv"):
+            for rows in (slice(middle.start), slice(middle.stop, None)):
+                assert torch.equal(results[name][rows], expected[name][rows]), (poisoned, name)
+
+
 @pytest.mark.parametrize(("axis", "window"), [("batch", 128), ("token", 128), ("head", 128), ("token", None)])
 def test_offsets_past_32_bits(window, axis, kernel_backend, device, half):
     """Only the pages that the views touch are ever written, so a CPU commits little of the 5 GB."""
@@ -169,7 +185,8 @@ def test_the_sink_gradient_sums_more_rows_than_one_round_holds(kernels, device):
 
     q, sinks = torch.zeros(8, device=device).expand(3, 12_001, 2, 8), torch.randn(2, device=device)
     stats, dsinks = empty_statistics(torch.empty(3, 2, 12_001, device=device)).uniform_(), torch.empty_like(sinks)
-    launch_sink_gradient(SimpleNamespace(q=q, sinks=sinks), stats, dsinks)
+    arguments = namedtuple("Arguments", "q sinks stats dsinks")(q, sinks, stats, dsinks)
+    record(lambda a: launch_sink_gradient(a, a.stats, a.dsinks), arguments)(arguments)
     lse, delta = stats[:, :, :12_001].double().unbind(-1)
     expected = -(sinks[:, None].exp() / lse.exp2() * delta).sum((0, 2))
     torch.testing.assert_close(dsinks, expected.float(), atol=0, rtol=1e-5)

@@ -1,5 +1,7 @@
 """`attention_with_kvcache` on every backend."""
 
+import contextlib
+import copy
 import math
 
 import pytest
@@ -124,19 +126,49 @@ def test_steps_equal_one_pass(cache_backend, device, half):
     call.check(torch.cat([out for out, _ in results], 1), torch.cat([lse for _, lse in results], 2))
 
 
-def test_tokens_that_do_not_fit_are_seen_and_not_stored(cache_backend, device, half):
-    cache_call(device, half, [30, 32, 5], 3, slots=32).verify(cache_backend)
+def assert_faulty(call, backend, bad, message, **options):
+    """`eager` reads the values, and raises before it writes. A kernel gives NaN for the `bad` sequences alone."""
+    caches = call.k_cache, call.v_cache
+    before = [bits(x).clone() for x in caches]
+    if backend == "eager":
+        with pytest.raises(ValueError, match=message):
+            call.run(backend, **options)
+        assert all(map(torch.equal, map(bits, caches), before))
+        return None
+    out, lse = call.run(backend, **options)
+    assert (out[bad].isnan().all(), lse[bad].isnan().all()) == (True, True)
+    return out, lse
 
 
-@pytest.mark.parametrize("page_size", [None, 16])
-def test_lengths_are_clamped(cache_backend, device, half, page_size):
-    call = cache_call(device, half, [0, 0, 32, 32, 7], slots=32, page_size=page_size)
-    call.lengths = torch.tensor([-1, -(2**40), 33, 2**32 + 5, 7], device=device)
-    call.verify(cache_backend)
+@pytest.mark.parametrize("options", [{}, {"page_size": 16, "num_splits": 2}], ids=str)
+def test_a_length_that_the_cache_cannot_hold(cache_backend, device, half, options):
+    call = cache_call(device, half, [7, 3, 3, 3, 3, 3, 31], slots=32, **options)
+    fresh = copy.deepcopy(call)
+    expected = fresh.verify(cache_backend)
+    call.lengths = torch.tensor([7, -1, -(2**40), 32, 33, 2**32 + 5, 31], device=device)
+    before, bad, good = call.k_cache.clone(), slice(1, 6), [0, 6]
+    if results := assert_faulty(call, cache_backend, bad, "cache_seqlens must be from 0 to 32, less the 1 new .* -1"):
+        assert all(torch.equal(x[good], y[good]) for x, y in zip(results, expected, strict=True))
+        rows = call.options["block_table"][bad].flatten() if options else bad
+        fresh.k_cache[rows] = before[rows]
+        assert torch.equal(bits(call.k_cache), bits(fresh.k_cache))
 
 
-@pytest.mark.parametrize("page", [-1, -(2**31), 8, 2**32 + 1])
-def test_a_page_outside_the_cache_is_neither_seen_nor_written(cache_backend, device, half, page):
+@pytest.mark.parametrize("num_splits", [1, 2])
+def test_a_page_past_the_pool(cache_backend, device, half, num_splits):
+    """One that is read, one that is only appended to, and two that the call does not use."""
+    call = cache_call(device, half, [40, 32, 40], slots=64, page_size=16, window=20, num_splits=num_splits)
+    table = call.options["block_table"].long()
+    expected = copy.deepcopy(call).verify(cache_backend, block_table=table)
+    table[2, 0] = table[2, 3] = 99
+    assert torch.equal(copy.deepcopy(call).run(cache_backend, block_table=table)[0], expected[0])
+    table[0, 1], table[1, 2] = len(call.k_cache), 2**32 + 1
+    if results := assert_faulty(call, cache_backend, [0, 1], "names page 14, and the cache has 14", block_table=table):
+        assert torch.equal(results[0][2], expected[0][2])
+
+
+@pytest.mark.parametrize("page", [-1, -(2**32)])
+def test_a_negative_page_is_neither_seen_nor_written(cache_backend, device, half, page):
     call = cache_call(device, half, [40, 40], slots=48, page_size=16)
     table = call.options["block_table"].long()
     for cache, expected in zip((call.k_cache, call.v_cache), call.after, strict=True):
@@ -159,6 +191,19 @@ def test_fp8_rounds_and_saturates_as_torch_does(cache_backend, device):
     v = codes.masked_fill(codes == 127, 0).view(FP8)
     out = attention_with_kvcache(q.expand(2, 1, 5, 128), v, v, 1, backend=cache_backend)
     assert torch.equal(out, v.half().expand_as(out))
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_90", torch.bfloat16), ("sm_80", torch.float16)])
+def test_nan_in_an_fp8_cache_is_nan(cache_backend, runner, device, arch, dtype):
+    """Before sm_89, Triton's kernel widens FP8 by hand too."""
+    k, v = torch.full((2, 4, 1, 1, 128), 0x7E, dtype=torch.uint8, device=device)  # 448
+    k[1, ..., 5], v[2, ..., 6], v[3, ..., 7] = 0x7F, 0x7F, 0xFF
+    q = torch.zeros(4, 1, 5, 128, dtype=dtype, device=device)
+    with pytest.importorskip("ptxsim").device(arch) if runner == "ptxsim" else contextlib.nullcontext():
+        out = attention_with_kvcache(q, k.view(FP8), v.view(FP8), 1, backend=cache_backend)
+    expected = v.view(FP8).to(dtype).expand_as(out).clone()
+    expected[1] = math.nan
+    torch.testing.assert_close(out, expected, atol=0, rtol=0, equal_nan=True)
 
 
 def _heads_first(x):

@@ -58,6 +58,10 @@ def _determinism(request):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_results_are_bitwise_repeatable(layer, backend, runner, request, device, half):
     """The simulator runs blocks and warps in a different order the second time."""
+    if backend == "hopper" and layer == "full" and torch.are_deterministic_algorithms_enabled():
+        with pytest.raises(RuntimeError, match="no fixed order, and deterministic algorithms were asked for"):
+            random_call(device, half, (2, 150)).run(backend)
+        return
     call = random_call(device, half, (4, 2049) if runner == "gpu" else (2, 150), window=LAYERS[layer])
     first = call.run(backend)
     if runner == "ptxsim" and backend != "eager":

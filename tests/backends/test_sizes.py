@@ -21,7 +21,7 @@ def growth(measure, tokens):
 def test_memory_grows_tenfold(window, backend, runner, device, half, monkeypatch):
     """Forward and backward. All memory is taken on the host, so without a GPU the kernels need not run."""
     if backend != "eager" and runner != "gpu":
-        monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None)
+        monkeypatch.setattr("granite_swa_kernels.backends.common.launching.step", lambda *_: None)
 
     def peak(tokens):
         call = random_call(device, half, (1, tokens), heads=(2, 1), dim=64, window=window)

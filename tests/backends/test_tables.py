@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from granite_swa_kernels.backends import tables
+from granite_swa_kernels.backends.declaration import CLASSES
+from granite_swa_kernels.backends.registry import choices
 from granite_swa_kernels.backends.tables import files
-from granite_swa_kernels.backends.tables.candidates import CLASSES, choices
 
 pytest.importorskip("triton")
 CAPABILITIES = [80, 86, 90, 100, 120]
@@ -43,3 +44,9 @@ def test_auto_takes_other_backends_only_from_a_measured_table(capability):
             if entry[which] != "triton":
                 assert "NVIDIA" in json.loads(measured.read_text())["device"]
                 assert files.read(measured)[name][which] == entry[which]
+
+
+def test_all_that_the_released_tune_could_save_is_still_offered():
+    for name, keys in json.loads(Path(__file__).with_name("released_choices.json").read_text()).items():
+        offered = choices(name, 90)
+        assert [(key, x) for key, values in keys.items() for x in values if x not in offered[key]] == []

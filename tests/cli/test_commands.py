@@ -47,7 +47,7 @@ def test_demo(capsys):
 def test_demo_shows_a_wrong_kernel(tmp_path, capsys, monkeypatch):
     right = layer.attention
     monkeypatch.setattr(
-        layer, "attention", lambda *args, sinks, **options: right(*args, sinks + math.log(9), **options)
+        layer, "attention", lambda q, k, v, sinks, **options: right(q, k, v, sinks + math.log(9), **options)
     )
     stock_model().save_pretrained(tmp_path)
     main(["demo", "--model", str(tmp_path), "--tokens", "20", "--new-tokens", "2"])

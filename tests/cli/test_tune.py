@@ -8,8 +8,8 @@ import warnings
 import pytest
 
 from granite_swa_kernels.backends import device, registry, tables
+from granite_swa_kernels.backends.registry import choices
 from granite_swa_kernels.backends.tables import files
-from granite_swa_kernels.backends.tables.candidates import choices
 from granite_swa_kernels.cli.main import main
 from granite_swa_kernels.cli.tune import trial
 from granite_swa_kernels.cli.tune.search import find_winners
@@ -125,6 +125,8 @@ def test_a_table_saved_by_another_editor_still_opens(tuned):
     [
         (lambda text: text[:50], "damaged"),
         (lambda text: "[]", "damaged"),
+        (lambda text: text + " " * 2**20, "larger than 1048576 bytes"),
+        (lambda text: "[" * 10**6, "nested deeper"),
         (lambda text: text.replace('"classes": {', '"classes": {"full/d64/16bit": 3, '), "damaged"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "format 2"),
         (lambda text: text.replace('"triton": "3', '"triton": "2'), "Triton 2"),
@@ -147,8 +149,8 @@ def test_a_trial_checks_its_results(kernel_backend, runner, monkeypatch, which):
     monkeypatch.setitem(trial.TIMED, "window", (1, 70, 70))
     task = trial.Trial(WINDOW, kernel_backend, which, tables.table(device.current().capability)[WINDOW])
     assert trial.measure(task) > 0
-    monkeypatch.setattr(registry.load(kernel_backend), which, lambda *arguments: None)
-    with pytest.raises(AssertionError, match="largest error nan"):
+    monkeypatch.setattr(registry.DECLARED[kernel_backend].launchers(), which, lambda *arguments: None)
+    with pytest.raises(AssertionError, match="largest error"):
         trial.measure(task)
 
 
@@ -158,7 +160,7 @@ def test_a_decode_trial_runs_the_forward_kernel_with_its_options(kernels, runner
     table = tables.table(device.current().capability)
     monkeypatch.setitem(table, DECODE, table[DECODE])
     entry = table[DECODE] | {"triton.forward": {"ROWS": 16, "KEYS": 64, "UNKNOWN": 1}}
-    with pytest.raises(KeyError, match="UNKNOWN"):
+    with pytest.raises(TypeError, match="UNKNOWN"):
         trial.warm(trial.Trial(DECODE, "triton", "forward", entry, "triton.forward"))
 
 
@@ -168,9 +170,14 @@ def test_a_cache_trial_checks_its_results(cache_backend, runner, monkeypatch):
     monkeypatch.setitem(trial.TIMED, "decode", (1, 1, 70))
     task = trial.Trial(DECODE, cache_backend, "kvcache", tables.table(device.current().capability)[DECODE])
     assert trial.measure(task) > 0
-    module = registry.load(cache_backend)
+    module = registry.DECLARED[cache_backend].launchers()
     kvcache = module.kvcache
-    monkeypatch.setattr(module, "kvcache", lambda x, *results: kvcache(x._replace(k_cache=x.k_cache.clone()), *results))
+
+    def on_a_copy(problem, *results):
+        cache = problem.k_cache
+        kvcache(problem._replace(k_cache=cache.new_empty(cache.shape).copy_(cache)), *results)
+
+    monkeypatch.setattr(module, "kvcache", on_a_copy)
     with pytest.raises(AssertionError, match="does not hold the appended"):
         trial.measure(task)
 

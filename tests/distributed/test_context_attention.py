@@ -154,6 +154,7 @@ def disagreements():
         ({"sharding": None}, "agree on the sharding"),
         ({"sharding": Sharding.balanced(8 * size, size, [0, 3, 8 * size])}, "agree on the sharding"),
         ({"key_mask": torch.ones(1, 8 * size, dtype=torch.bool)}, "key_mask's shape"),
+        ({"sinks": torch.full_like(call.sinks, 7)}, "the sinks' values"),
         # Faults that the odd rank finds alone.
         ({"q": q[:, :7], "k": k[:, :7], "v": v[:, :7]}, "gives rank 1 8 tokens, but its q has 7"),
         ({"q": q[:, :7]}, "must hold the same tokens"),
@@ -166,6 +167,8 @@ def disagreements():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             context_parallel_attention(**good | (changes if odd else {}))
+    with pytest.raises(ValueError, match="agree on key_mask's values"):
+        context_parallel_attention(**good, key_mask=torch.arange(8 * size)[None] != 3 + odd)
     mask = torch.ones(1, 8, dtype=torch.bool)
     packed = Sharding.contiguous([8] * size, [0, 8 * size])
     for changes, message in [

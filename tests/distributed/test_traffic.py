@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from bench import distributed as bench
 from bench.cases import MODELS, Model
-from granite_swa_kernels.backends.eager import launch as eager
+from granite_swa_kernels.backends import plans
+from granite_swa_kernels.backends.eager import passes
 from granite_swa_kernels.distributed import Sharding, exchange
 
 from . import ranks
@@ -109,9 +110,10 @@ def orders():
     with (
         logged(dist, "batch_isend_irecv", "P"),
         logged(exchange.Exchange, "wait", "W"),
-        logged(eager, "forward", "C"),
-        logged(eager, "backward", "C"),
+        logged(passes, "forward", "C"),
+        logged(passes, "backward", "C"),
     ):
+        plans.clear()
         run_shard(small_call(64), Sharding.balanced(64, 4))
     # Post, compute, wait. Only the last gradients travel with nothing to compute.
     assert "".join(events) == "PC WPC WPC WC  PC WPCP WPCWP WCWP W".replace(" ", ""), events

@@ -8,7 +8,10 @@ import pytest
 import torch
 
 from granite_swa_kernels import flash_attn, oracle
-from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_interface, flash_attn_varlen_func
+from granite_swa_kernels.backends import dispatch
+from granite_swa_kernels.backends.device import Device
+from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_varlen_func
+from granite_swa_kernels.ops import attention
 from tests.support import assert_identical, packed_call, random_call, skip_if_refused
 
 OPTIONS = [
@@ -67,11 +70,43 @@ def test_the_documented_band(options, sinks):
 @pytest.mark.parametrize("options", [OPTIONS[0], *OPTIONS[2:4], *OPTIONS[5:]], ids=str)
 @pytest.mark.parametrize("packed", [False, True])
 def test_on_each_backend(options, packed, backend, device, half, monkeypatch):
-    banded = flash_attn_interface.banded_attention
-    monkeypatch.setattr(flash_attn_interface, "banded_attention", lambda *arguments: banded(*arguments[:-1], backend))
+    attend = attention.attend
+    monkeypatch.setattr(attention, "attend", lambda arguments: attend(arguments._replace(backend=backend)))
     call = packed_call(device, half, [100, 41], [141, 30]) if packed else random_call(device, half, (1, 100), (1, 141))
     with skip_if_refused(backend):
         check(run(call, **options), call, **options)
+
+
+@pytest.mark.parametrize(
+    ("given", "same"),
+    [
+        (torch.tensor([3, 2]), (3, 2)),
+        (tuple(torch.tensor([3, -1])), (3, -1)),
+        ((None, None), (-1, -1)),
+        ([3, None], (3, -1)),
+    ],
+    ids=str,
+)
+def test_every_form_of_a_window(given, same):
+    call = random_call("cpu", torch.float32, (1, 12), dim=8)
+    assert_identical(run(call, window_size=given), run(call, window_size=same))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_right_side_that_covers_the_keys_is_no_limit(packed):
+    """With more queries than keys, the first ones would otherwise see nothing."""
+    shapes = ([10, 2], [4, 3]) if packed else ((1, 10), (1, 4))
+    call = (packed_call if packed else random_call)("cpu", torch.float32, *shapes, dim=8)
+    for right in (4, 5):
+        check(run(call, window_size=(-1, right)), call)
+    check(run(call, window_size=(-1, 3)), call, window_size=(-1, 3))
+
+
+def test_deterministic_needs_no_triton(monkeypatch):
+    monkeypatch.setattr(dispatch, "on_gpu", lambda x: True)
+    monkeypatch.setattr("granite_swa_kernels.backends.device.current", lambda: Device(75, 40, "cpu"))
+    call = random_call("cpu", torch.float32, (1, 12), dim=8)
+    check(run(call, deterministic=True), call)
 
 
 def test_arguments_by_position():

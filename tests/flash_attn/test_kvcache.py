@@ -3,12 +3,16 @@
 import pytest
 import torch
 
-from granite_swa_kernels.backends import registry
+from granite_swa_kernels.backends import dispatch
 from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_with_kvcache
-from granite_swa_kernels.ops import rope
 
 LENGTHS, SLOTS, DIM = [9, 40], 256, 32
 BANDS = [{}, {"causal": True}, {"window_size": (5, 1), "softcap": 2.0, "softmax_scale": 0.5}]
+
+
+def use_backend(monkeypatch, backend):
+    run, names = dispatch.run, {"kvcache": backend, "rope": "eager" if backend == "eager" else "triton"}
+    monkeypatch.setattr(dispatch, "run", lambda which, problem, _, *rest: run(which, problem, names[which], *rest))
 
 
 def arguments(layout, rotary_dim, device="cpu", dtype=torch.float32):
@@ -77,11 +81,27 @@ def test_the_kernels_that_a_gpu_takes(cache_backend, device, half, monkeypatch, 
     options = {"rotary_interleaved": interleaved, "window_size": (20, 1)}
     exact = {name: x.double() if x.is_floating_point() else x for name, x in given.items()}
     expected = flash_attn_with_kvcache(**exact, **options), exact["k_cache"], exact["v_cache"]
-    monkeypatch.setattr(registry, "choose", lambda *arguments: cache_backend)
-    monkeypatch.setattr(rope, "choose", lambda *arguments: "eager" if cache_backend == "eager" else "triton")
+    use_backend(monkeypatch, cache_backend)
     results = flash_attn_with_kvcache(**given, **options), given["k_cache"], given["v_cache"]
     for result, wanted in zip(results, expected, strict=True):
         assert (result - wanted).norm() <= torch.finfo(half).eps * wanted.norm()
+
+
+@pytest.mark.parametrize("row", [-1, 3, 2**32, -(2**63)])
+def test_a_row_that_the_cache_lacks(row, cache_backend, device, half, monkeypatch):
+    """An error on the host. A GPU's values cannot be read, which `is_compiling` stands in for in the simulator."""
+    given = arguments(None, 0, device, half) | {"cache_batch_idx": torch.tensor([row, 1], device=device)}
+    before = given["k_cache"].clone()
+    use_backend(monkeypatch, cache_backend)
+    if cache_backend == "eager":
+        with pytest.raises(ValueError, match=r"cache_batch_idx must be from 0 to 2|names page"):
+            flash_attn_with_kvcache(**given)
+    else:
+        monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+        out = flash_attn_with_kvcache(**given)
+        assert (out[0].isnan().all(), out[1].isfinite().all()) == (True, True)
+        before[1, 40:43] = given["k"][1]
+    assert torch.equal(given["k_cache"], before)
 
 
 @pytest.mark.parametrize("length", [None, 20])

@@ -203,12 +203,13 @@ attention(x, x, x, backend="triton")
     assert "Triton is not installed" in done.stderr.splitlines()[-1]
 
 
-def test_importing_the_package_loads_no_compiler_and_flops_still_count():
+def test_importing_the_package_hooks_nothing_and_flops_count():
     script = """
 import sys, torch
-before = set(sys.modules)
+before, finders = set(sys.modules), list(sys.meta_path)
 from granite_swa_kernels import attention
-print(*sorted((set(sys.modules) - before) & {"triton", "transformers", "sympy", "torch._dynamo"}), end="")
+print(*sorted((set(sys.modules) - before) & {"transformers", "vllm", "sympy", "torch._dynamo"}), end="")
+assert sys.meta_path == finders
 from torch.utils.flop_counter import FlopCounterMode
 with FlopCounterMode(display=False) as counter:
     attention(*torch.ones(3, 1, 1, 1, 8))

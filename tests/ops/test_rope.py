@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from granite_swa_kernels import apply_rope
+from granite_swa_kernels.backends import dispatch, registry
+from granite_swa_kernels.backends.problem import RopeProblem
 from granite_swa_kernels.ops import rope
 from tests.support import poisoned_allocations
 
 
-@pytest.fixture(params=rope.BACKENDS)
+@pytest.fixture(params=registry.names("rope"))
 def backend(request):
     if request.param != "eager":
         request.getfixturevalue("kernels")
@@ -77,7 +79,7 @@ def test_rows_past_32_bit_offsets(backend, device, half):
 
 
 @pytest.mark.parametrize(("dtype", "dim", "reason"), [(torch.float64, 16, "float64"), (torch.float32, 10, "of 16")])
-def test_what_the_kernel_refuses_auto_runs(dtype, dim, reason, device):
+def test_what_the_kernel_refuses_auto_runs(dtype, dim, reason, kernels, device):
     arguments = inputs(device, dtype, dim=dim)
     verify(*arguments)
     with pytest.raises(RuntimeError, match=f"backend='triton' cannot run this call: .*{reason}"):
@@ -169,5 +171,5 @@ def test_an_odd_head_dim_and_forward_mode_are_refused():
 @pytest.mark.gpu
 def test_auto_takes_the_kernel_on_a_gpu(device):
     q, k, cos, sin = inputs(device, torch.bfloat16, 3, 3001)
-    assert rope.choose(q, k, "auto") == "triton"
+    assert dispatch.choose("rope", RopeProblem(q, k, cos, sin, 1.0), "auto") == "triton"
     verify(q, k, cos, sin)

@@ -1,17 +1,18 @@
 """Turns a `Problem` into kernel arguments."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..problem import Problem
+from .launching import launch
 from .reductions import mask_spans, sink_gradient
 from .visibility import Batching, Sizes
 
 # Kernels take the fields of `Sizes` one by one: Triton would recompile on the values inside a tuple.
 SIZES = Sizes._fields
-MIN_SCALE = 1e-30  # below this, or if negative, a scale cannot be applied after the mask and the row maximum
 MAX_TOKEN_STRIDE = 2**23  # offsets within a tile of up to 256 tokens are 32-bit
 
 
@@ -24,25 +25,31 @@ class View(NamedTuple):
     head: Any
 
 
-def launch(kernel: Any, blocks: int | tuple[int, int], *args: Any, **options: Any) -> None:
-    """The exponents need fused multiply-adds, which Triton's later releases make optional."""
-    kernel[blocks if isinstance(blocks, tuple) else (blocks,)](*args, enable_fp_fusion=True, **options)
-
-
-def view(x: Tensor, step: int = 8) -> View:
+def view(x: Tensor, step: int = 8, most: int = MAX_TOKEN_STRIDE) -> View:
     """Copies `x` only if its rows are not runs that start at multiples of `step` elements from an aligned address."""
     *batch, token, head, dim = x.stride()
     stride = batch[0] if batch else 0
-    if dim != 1 or (stride | token | head) % step or x.data_ptr() % 16 or token >= MAX_TOKEN_STRIDE:
-        return view(x.new_empty(x.shape).copy_(x), step)
+    if dim != 1 or (stride | token | head) % step or x.data_ptr() % 16 or token >= most:
+        return view(x.new_empty(x.shape).copy_(x), step, most)
     return View(x, stride, token, head)
 
 
 def contiguous(x: Tensor | None) -> Any:
     """Also aligned: Triton would compile again for a slice that starts at an odd address."""
-    if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0):
+    if x is None or (x.is_contiguous() and not x.data_ptr() % 16):
         return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return x.new_empty(x.shape).copy_(x)
+
+
+def matrix_strides(x: Tensor) -> tuple[int, int]:
+    """Of a small tensor of up to two dimensions, broadcast to a matrix."""
+    row, column = (0, 0, *x.stride())[-2:] if x.numel() > 1 else (0, 0)
+    return row, column
+
+
+def power_of_two(size: int, least: int, most: int) -> int:
+    """The first from `least` that holds `size` or `most`."""
+    return least if least >= size or least >= most else power_of_two(size, 2 * least, most)
 
 
 def sizes(problem: Problem) -> Sizes:
@@ -62,7 +69,8 @@ def batching(problem: Problem) -> Batching:
         spans = key_mask.new_empty(batch, 3, dtype=torch.int32)
         launch(mask_spans, batch, key_mask, spans, k_len, num_warps=8)
     if q_offsets is not None:
-        q_offsets = contiguous(q_offsets.expand(problem.q.shape[0]))
+        batch = problem.q.shape[0]
+        q_offsets = contiguous(q_offsets) if q_offsets.numel() == batch else q_offsets.new_empty(batch).copy_(q_offsets)
     return Batching(key_mask, spans, q_offsets, contiguous(problem.cu_seqlens_q), contiguous(problem.cu_seqlens_k))
 
 
@@ -86,7 +94,7 @@ def launch_sink_gradient(problem: Problem, stats: Tensor, dsinks: Tensor) -> Non
             contiguous(problem.sinks),
             stats,
             dsinks,
-            problem.q.shape[:-2].numel(),
+            math.prod(problem.q.shape[:-2]),
             q_len,
             num_warps=32,
         )

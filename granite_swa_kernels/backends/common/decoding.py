@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import device
 from ..problem import CacheProblem
+from ..recording import each_call
 from .arguments import View, view
 
 BLOCKS_AN_SM = 2
@@ -26,21 +27,22 @@ class Append(enum.IntEnum):
     APART = 2  # in a launch of their own
 
 
-class Plan(NamedTuple):
+class Division(NamedTuple):
     tiles: int  # of one sequence's and key head's query rows
     splits: int
     append: Append
     partials: Tensor  # float32 `[splits, lse.numel(), Dv + PARTIAL_EXTRA]`; not used with one split
 
 
-def plan(problem: CacheProblem, rows: int, lse: Tensor) -> Plan:
-    """For tiles of `rows` rows. A tensor of lengths is not read, so a CUDA graph can replay the plan at any length."""
+def divide(problem: CacheProblem, rows: int, lse: Tensor) -> Division:
+    """For tiles of `rows` rows. A tensor of lengths is not read, so a CUDA graph can replay the call at any length."""
     batch, heads, tokens = lse.shape
     tiles = -(-tokens * problem.group // rows)
-    stored = problem.lengths if isinstance(problem.lengths, int) else problem.capacity
-    keys = min(stored + problem.new_tokens, problem.left + tokens)
+    stored = problem.length if problem.lengths is None else problem.capacity
+    keys = each_call(min, stored + problem.new_tokens, problem.left + tokens)
     blocks = batch * heads // problem.group * tiles
-    splits = problem.num_splits or _splits(blocks, keys // SPLIT_COST, BLOCKS_AN_SM * device.current().processors)
+    resident = BLOCKS_AN_SM * device.current().processors
+    splits = problem.num_splits or each_call(_splits, blocks, keys // SPLIT_COST, resident)
     if problem.k is None or (
         tiles and (problem.limit == problem.capacity or problem.left + tokens <= problem.capacity)
     ):
@@ -48,7 +50,7 @@ def plan(problem: CacheProblem, rows: int, lse: Tensor) -> Plan:
     else:
         append = Append.AFTER_READS if tiles * splits == 1 else Append.APART
     shape = splits, lse.numel(), problem.v_cache.shape[3] + PARTIAL_EXTRA
-    return Plan(tiles, splits, append, lse if splits == 1 else lse.new_empty(shape))
+    return Division(tiles, splits, append, lse if splits == 1 else lse.new_empty(shape))
 
 
 @functools.lru_cache(maxsize=1024)

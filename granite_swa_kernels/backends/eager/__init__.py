@@ -2,3 +2,7 @@
 
 It reads lengths, offsets and the dropout seed on the host, so on a GPU those wait for the device.
 """
+
+from ..declaration import Backend
+
+BACKEND = Backend("eager", passes=("forward", "backward", "kvcache", "rope"), architectures=None)

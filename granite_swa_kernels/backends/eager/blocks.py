@@ -8,8 +8,6 @@ from ..problem import MAX_OFFSET, Problem
 
 # Scores in a block, over all its heads and sequences, that are enough to hide the cost of calling each op.
 _ENOUGH_SCORES = 2**18
-# Short packed sequences share a block of up to this many rows and keys.
-_SHARED_BLOCK = 48
 
 
 class Band(NamedTuple):
@@ -22,11 +20,14 @@ class Band(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Bands laid corner to corner. Every row has a key in its band, and every key is in some row's band."""
+    """Every row has a key in the band, and every key is in some row's band.
+
+    No block holds two sequences: a weight of 0 would not keep one's NaN from the other.
+    """
 
     rows: slice
     keys: slice
-    bands: tuple[Band, ...]
+    band: Band
 
 
 class Span(NamedTuple):
@@ -44,7 +45,7 @@ def spans(problem: Problem) -> Iterator[Span]:
         rows = itertools.pairwise(problem.cu_seqlens_q.clamp(0, tokens).tolist())
         keys = itertools.pairwise(problem.cu_seqlens_k.clamp(0, slots).tolist())
         sequences = (_blocks(problem, *r, *k, k[1] - r[1]) for r, k in zip(rows, keys, strict=True))
-        for blocks in _share(sequences):
+        for blocks in filter(None, sequences):
             yield _span(slice(0, 1), blocks)
         return
 
@@ -54,9 +55,9 @@ def spans(problem: Problem) -> Iterator[Span]:
     for offset, run in itertools.groupby(offsets):
         stop = start + len(list(run))
         if blocks := _blocks(problem, 0, tokens, 0, slots, min(max(offset, -MAX_OFFSET), MAX_OFFSET)):
-            band = blocks[-1].bands[0]
+            band = blocks[-1].band
             # Batching copies k and v, which costs about as much as a few more rows.
-            step = max(1, _ENOUGH_SCORES // ((blocks[0].bands[0].rows + 16) * band.keys * problem.q.shape[-2]))
+            step = max(1, _ENOUGH_SCORES // ((blocks[0].band.rows + 16) * band.keys * problem.q.shape[-2]))
             for first in range(start, stop, step):
                 yield _span(slice(first, min(first + step, stop)), blocks)
         start = stop
@@ -79,7 +80,7 @@ def _blocks(problem: Problem, row_start: int, row_stop: int, key_start: int, key
         key = max(key_start, row + low)
         keys = min(key_stop, row + rows + high) - key
         band = Band(rows, keys, max(row + low - key, 1 - rows), min(row + high - key, keys - 1))
-        blocks.append(Block(slice(row, row + rows), slice(key, key + keys), (band,)))
+        blocks.append(Block(slice(row, row + rows), slice(key, key + keys), band))
     return blocks
 
 
@@ -89,20 +90,3 @@ def _rows_per_block(problem: Problem, width: int) -> int:
         return 256
     rows = 32 if width <= 512 else 64
     return rows if problem.q.shape[-2] >= 8 else 2 * rows
-
-
-def _share(sequences: Iterator[list[Block]]) -> Iterator[list[Block]]:
-    """Joins neighbouring sequences while they fit in one small block, and drops those with no block."""
-    held: list[Block] = []
-    for blocks in filter(None, sequences):
-        if len(held) == len(blocks) == 1:
-            (a,), (b,) = held, blocks
-            adjacent = a.rows.stop == b.rows.start and a.keys.stop == b.keys.start
-            if adjacent and max(b.rows.stop - a.rows.start, b.keys.stop - a.keys.start) <= _SHARED_BLOCK:
-                held = [Block(slice(a.rows.start, b.rows.stop), slice(a.keys.start, b.keys.stop), a.bands + b.bands)]
-                continue
-        if held:
-            yield held
-        held = blocks
-    if held:
-        yield held

@@ -1,64 +1,124 @@
-"""Attention over a KV cache: gathers the visible tokens of each run of equally long sequences for the forward pass."""
+"""Attention over a KV cache. It gathers the visible tokens a piece at a time, for the forward pass."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..problem import FP8, CacheProblem, Problem
+from ..problem import FP8, CacheProblem, Problem, check_length
+from .merging import merge_into
 from .passes import forward
 
+PIECE = 2**21  # the most elements of K or V that are gathered or widened at once
 _FP8_MAX = torch.finfo(FP8).max
 
 
 def kvcache(problem: CacheProblem, out: Tensor, lse: Tensor) -> None:
+    runs = list(_runs(problem))
+    for rows, length in runs:
+        check_length(length, problem.new_tokens, problem.limit)
+        _check_pages(problem, rows, length)
+    for rows, length in runs:
+        _attend(problem, rows, length, out[rows], lse[rows])
+
+
+def _runs(problem: CacheProblem) -> Iterator[tuple[slice, int]]:
+    """Equally long sequences, as many as fit in a piece."""
     start = 0
     for length, run in itertools.groupby(problem.read_lengths()):
-        rows = slice(start, start + len(list(run)))
-        _attend(problem, rows, length, out[rows], lse[rows])
-        start = rows.stop
+        stop = start + len(list(run))
+        step = max(1, _piece_tokens(problem) // max(1, length + problem.new_tokens - _first_seen(problem, length)))
+        yield from ((slice(row, min(row + step, stop)), length) for row in range(start, stop, step))
+        start = stop
+
+
+def _piece_tokens(problem: CacheProblem) -> int:
+    _, _, heads, dim = problem.k_cache.shape
+    return max(1, PIECE // (heads * max(dim, problem.v_cache.shape[3])))
+
+
+def _first_seen(problem: CacheProblem, length: int) -> int:
+    """Of the tokens in the cache."""
+    return min(max(length + problem.new_tokens - problem.q.shape[1] - problem.left, 0), length)
+
+
+def _check_pages(problem: CacheProblem, rows: slice, length: int) -> None:
+    """Entries that the call does not use may hold anything."""
+    table, (pages, page_size, _, _) = problem.block_table, problem.k_cache.shape
+    first, end = _first_seen(problem, length), length + problem.new_tokens
+    if table is not None and first < end and (table[rows] >= pages).any():
+        used = table[rows, torch.arange(first // page_size, -(-end // page_size), device=table.device) % table.shape[1]]
+        if (page := int(used.max())) >= pages:
+            raise ValueError(f"block_table names page {page}, and the cache has {pages} pages")
 
 
 def _attend(problem: CacheProblem, rows: slice, length: int, out: Tensor, lse: Tensor) -> None:
-    q, end = problem.q[rows], length + problem.new_tokens
-    first = min(max(end - q.shape[1] - problem.left, 0), length)
-    # If the tokens lie side by side after the append, they need no copy.
-    in_place = problem.block_table is None and first % problem.capacity + end - first <= problem.capacity
-    in_place &= end <= problem.limit
-    read, present = _slots(problem, rows, first, end if in_place else length)
-    stop = min(end, problem.limit)
-    start = max(length, stop - problem.capacity)
-    write, fits = _slots(problem, rows, start, stop)
+    first, end, new = _first_seen(problem, length), length + problem.new_tokens, _as_stored(problem, rows)
+    if new and problem.block_table is None and first % problem.capacity + end - first <= problem.capacity:
+        _append(problem, rows, length, new)  # the tokens then lie side by side, and need no copy
+        new = []
+    edges = [first, *range(first, length, _piece_tokens(problem))[1:], end]
+    if len(edges) == 2:
+        forward(_piece(problem, rows, first, end, end, new), out, lse)
+    else:
+        total, part, part_lse = *(torch.empty_like(out, dtype=lse.dtype) for _ in range(2)), torch.empty_like(lse)
+        forward(_piece(problem, rows, edges[-2], end, end, new), total, lse)
+        for start, stop in itertools.pairwise(edges[:-1]):
+            forward(_piece(problem, rows, start, stop, end, [])._replace(sinks=None), part, part_lse)
+            merge_into(total, lse, part, part_lse)
+        out.copy_(total)
+    _append(problem, rows, length, new)
 
-    seen = []
-    for cache, new, scale in (
-        (problem.k_cache, problem.k, problem.k_scale),
-        (problem.v_cache, problem.v, problem.v_scale),
-    ):
-        factor = 1.0 if scale is None else scale.expand(len(problem.q), cache.shape[2])[rows, None, :, None]
-        if new is None:
-            x = cache[read]
-        else:
-            new = new[rows]
-            if problem.quantised:
-                new = (new.float() / factor).clamp_(-_FP8_MAX, _FP8_MAX).to(FP8)
-            x = cache[read] if in_place else torch.cat([cache[read], new], 1)
-            new = new[:, start - length : stop - length]
-            if fits is None:
-                cache[write] = new
-            else:
-                cache[write[0][fits], write[1][fits]] = new[fits]
-        seen.append(x.to(lse.dtype).mul_(factor) if problem.quantised else x)
 
-    shown = None if present is None else F.pad(present, (0, end - length), value=True)
+def _as_stored(problem: CacheProblem, rows: slice) -> list[Tensor]:
+    """The new keys and values as the caches hold them, or nothing."""
+    if problem.k is None or problem.v is None:
+        return []
+    new = [problem.k[rows], problem.v[rows]]
+    if not problem.quantised:
+        return new
+    scaled = (x.float() / scale for x, scale in zip(new, _scales(problem, rows), strict=True))
+    return [x.clamp_(-_FP8_MAX, _FP8_MAX).to(FP8) for x in scaled]
+
+
+def _scales(problem: CacheProblem, rows: slice) -> list[Any]:
+    shape = len(problem.q), problem.k_cache.shape[2]
+    return [1.0 if x is None else x.expand(shape)[rows, None, :, None] for x in (problem.k_scale, problem.v_scale)]
+
+
+def _piece(problem: CacheProblem, rows: slice, start: int, stop: int, end: int, new: list[Tensor]) -> Problem:
+    """Attention over the tokens `[start, stop)` of `end`. The last of them are `new`, and the others in the cache."""
+    q, count = problem.q[rows], new[0].shape[1] if new else 0
+    index, present = _slots(problem, rows, start, stop - count)
+    seen = [problem.k_cache[index], problem.v_cache[index]]
+    if new:
+        seen = [torch.cat(pair, 1) for pair in zip(seen, new, strict=True)]
+    if problem.quantised:
+        wide = torch.promote_types(q.dtype, torch.float32)
+        seen = [x.to(wide).mul_(scale) for x, scale in zip(seen, _scales(problem, rows), strict=True)]
+    shown = None if present is None else F.pad(present, (0, count), value=True)
     if problem.key_mask is not None:
-        mask = problem.key_mask[rows, first:end]
-        mask = F.pad(mask, (0, end - first - mask.shape[1]), value=True)
+        mask = problem.key_mask[rows, start:stop]
+        mask = F.pad(mask, (0, stop - start - mask.shape[1]), value=True)
         shown = mask if shown is None else shown & mask
-    options = end - first - q.shape[1], problem.left, problem.right, problem.scale, 0.0, problem.softcap
-    forward(Problem(q, seen[0], seen[1], problem.sinks, shown, None, None, None, None, *options), out, lse)
+    options = end - start - q.shape[1], problem.left, problem.right, problem.scale, 0.0, problem.softcap
+    return Problem(q, seen[0], seen[1], problem.sinks, shown, None, None, None, None, *options)
+
+
+def _append(problem: CacheProblem, rows: slice, length: int, new: list[Tensor]) -> None:
+    if not new:
+        return
+    kept = min(problem.new_tokens, problem.capacity)
+    index, present = _slots(problem, rows, length + problem.new_tokens - kept, length + problem.new_tokens)
+    for cache, x in zip((problem.k_cache, problem.v_cache), new, strict=True):
+        x = x[:, problem.new_tokens - kept :]
+        if present is None:
+            cache[index] = x
+        else:
+            cache[index[0][present], index[1][present]] = x[present]
 
 
 def _slots(problem: CacheProblem, rows: slice, start: int, stop: int) -> tuple[tuple[Any, Any], Tensor | None]:
@@ -69,7 +129,6 @@ def _slots(problem: CacheProblem, rows: slice, start: int, stop: int) -> tuple[t
     slot = torch.arange(start, stop, device=problem.q.device) % problem.capacity
     if problem.block_table is None:
         return (rows, slot), None
-    pages, page_size = problem.k_cache.shape[:2]
+    page_size = problem.k_cache.shape[1]
     page = problem.block_table[rows, slot // page_size]
-    inside = page.clamp(0, pages - 1)
-    return (inside, (slot % page_size).expand_as(page)), inside == page
+    return (page.clamp(min=0), (slot % page_size).expand_as(page)), page >= 0

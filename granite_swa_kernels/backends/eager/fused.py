@@ -110,4 +110,4 @@ def _options(problem: Problem, block: Whole, dtype: torch.dtype) -> dict[str, ob
 
 @functools.lru_cache(maxsize=4)  # a model's layers share theirs
 def _mask(band: Band, group: int, dtype: torch.dtype) -> Tensor:
-    return bias((band,), dtype, torch.device("cpu"))[:, 0].repeat(group, 1)
+    return bias(band, dtype, torch.device("cpu"))[:, 0].repeat(group, 1)

@@ -1,15 +1,23 @@
-"""The eager backend's passes."""
+"""The eager passes read tensors' contents, so each is one step of a plan."""
 
-from ..problem import CacheProblem, Problem
-from .cache import kvcache
-from .passes import backward, forward
+from typing import Any
 
-__all__ = ["backward", "cache_refusal", "forward", "kvcache", "refusal"]
-
-
-def refusal(problem: Problem) -> str | None:
-    return None
+from ..recording import step
+from . import cache, passes
+from .rope import rotate
 
 
-def cache_refusal(problem: CacheProblem) -> str | None:
-    return None
+def forward(*arguments: Any) -> None:
+    step(passes.forward, *arguments)
+
+
+def backward(*arguments: Any) -> None:
+    step(passes.backward, *arguments)
+
+
+def kvcache(*arguments: Any) -> None:
+    step(cache.kvcache, *arguments)
+
+
+def rope(*arguments: Any) -> None:
+    step(rotate, *arguments)

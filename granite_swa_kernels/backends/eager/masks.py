@@ -10,10 +10,10 @@ from .blocks import Band
 _HARMLESS = 2**15  # a hidden key or value below this overflows no product
 
 
-def bias(bands: tuple[Band, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`[rows, 1, keys]`: 0 inside the bands and -inf outside."""
-    inside = [torch.ones(b.rows, b.keys, dtype=torch.bool, device=device).triu_(b.low).tril_(b.high) for b in bands]
-    return torch.where(torch.block_diag(*inside), 0, -math.inf).to(dtype)[:, None]
+def bias(band: Band, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`[rows, 1, keys]`: 0 inside the band and -inf outside."""
+    inside = torch.ones(band.rows, band.keys, dtype=torch.bool, device=device).triu_(band.low).tril_(band.high)
+    return torch.where(inside, 0, -math.inf).to(dtype)[:, None]
 
 
 def cleared(x: Tensor, hidden: Tensor) -> Tensor:

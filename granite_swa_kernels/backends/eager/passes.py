@@ -24,7 +24,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     if (whole := fused.as_one_block(problem)) is not None:
         return fused.forward(problem, whole, out, lse)
     narrow = _is_narrow(problem)
-    work = _Work(problem, lse.dtype, out.dtype if narrow else lse.dtype)
+    work = _Work(problem, lse.dtype, problem.q.dtype if narrow else lse.dtype)
     out, lse = work.by_group(out), work.by_group(lse.mT.unsqueeze(-1))
     out.zero_()
     lse.fill_(-math.inf)
@@ -148,12 +148,11 @@ class _Work:
 
     def apply_mask(self, scores: Tensor, span: Span, block: Block) -> Tensor:
         """Sets the scores of hidden keys to -inf, in place."""
-        bands = block.bands
-        rows, keys, low, high = bands[0]
-        if len(bands) == 1 and low == 1 - rows:  # Every row sees the keys up to `high`: only the rest need a mask.
-            bands = (Band(rows, keys - high - 1, -rows, -1),)
-        if bands[0].keys:
-            edge = self.bias(bands)
+        rows, keys, low, high = band = block.band
+        if low == 1 - rows:  # Every row sees the keys up to `high`: only the rest need a mask.
+            band = Band(rows, keys - high - 1, -rows, -1)
+        if band.keys:
+            edge = self.bias(band)
             scores.unflatten(2, (len(edge), -1))[..., -edge.shape[-1] :].add_(edge)
         if self.hidden is not None:
             scores += torch.where(self.hidden[span.batch, None, None, block.keys], -math.inf, 0)

@@ -5,11 +5,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..problem import RopeProblem
+
 CPU_BLOCK = 2**18  # elements at a time, so that the wide copies stay in the cache
 
 
-def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sign: float, q_out: Tensor, k_out: Tensor) -> None:
+def rotate(problem: RopeProblem, q_out: Tensor, k_out: Tensor) -> None:
     """The products are wide, so each result is rounded once."""
+    q, k, cos, sin, sign = problem
     wide = torch.promote_types(q.dtype, torch.float32)
     cos, sin = cos.unsqueeze(2).to(wide), sin.unsqueeze(2).to(wide)
     for source, target in ((q, q_out), (k, k_out)):

@@ -1,1 +1,44 @@
 """The Hopper backend: warp-specialised Gluon kernels for sm_90."""
+
+import torch
+
+from .. import device
+from ..declaration import Backend, Pass
+from ..problem import MIN_SCALE, NARROW, Problem
+from .options import KERNELS
+
+# Each block of the window backward passes 128 queries that are not its own. On an H100 Triton's two kernels are faster
+# with 16 and 62 queries of a key head for each SM, and slower with 993. Straight lines through those times cross here.
+FEWEST_QUERIES_AN_SM = 224
+
+
+def _refusal(problem: Problem, which: Pass) -> str | None:
+    dim, v_dim = problem.q.shape[-1], problem.v.shape[-1]
+    if problem.q.dtype not in (torch.bfloat16, torch.float16):
+        return f"it takes bfloat16 and float16, and q is {problem.q.dtype}"
+    if dim not in (64, 128) or v_dim != dim:
+        return f"it takes head dims that are both 64 or both 128, and these are {dim} and {v_dim}"
+    if problem.dropout_p or problem.softcap is not None:
+        return "it has no dropout or softcap"
+    if problem.scale < MIN_SCALE:
+        return f"it needs a positive scale, not {problem.scale}"
+    return None
+
+
+def _outrun(problem: Problem, which: Pass) -> bool:
+    if which != "backward" or problem.width > NARROW:
+        return False
+    queries = problem.q.numel() // (problem.group * problem.q.shape[-1])
+    return queries < FEWEST_QUERIES_AN_SM * device.current().processors
+
+
+BACKEND = Backend(
+    "hopper",
+    passes=("forward", "backward"),
+    architectures=range(90, 91),
+    refusal=_refusal,
+    repeatable=lambda problem: problem.width <= NARROW,
+    outrun=_outrun,
+    tuned_for=lambda kind: kind.light and kind.work != "decode",
+    kernels=KERNELS,
+)

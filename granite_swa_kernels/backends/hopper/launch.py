@@ -10,12 +10,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .. import device, tables
 from ..common import arguments
-from ..common.arguments import View, contiguous, launch, tile_count, view
-from ..problem import Gradients, Problem
-from ..triton import launch as triton_backend
+from ..common.arguments import View, contiguous, tile_count, view
+from ..common.launching import launch
+from ..problem import NARROW, Gradients, Problem
+from ..recording import each_call, fixed, step
 from .dq_sum import BLOCK, begin_dq, end_dq
 from .full_backward import full_backward
 from .full_forward import full_forward
+from .options import FULL_BACKWARD, FULL_FORWARD, WINDOW_BACKWARD, WINDOW_FORWARD
 from .window_backward.kernel import window_backward
 from .window_backward.keys import zero_unseen
 from .window_forward import window_forward
@@ -28,52 +30,33 @@ _GROUPED = NVMMASharedLayout(128, 16, rank=5)
 
 class _Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
-        """Leaves out checks that `view` has made. They take longer than the rest of a launch."""
-
-
-def refusal(problem: Problem) -> str | None:
-    dim, v_dim = problem.q.shape[-1], problem.v.shape[-1]
-    if problem.q.dtype not in (torch.bfloat16, torch.float16):
-        return f"it takes bfloat16 and float16, and q is {problem.q.dtype}"
-    if dim not in (64, 128) or v_dim != dim:
-        return f"it takes head dims that are both 64 or both 128, and these are {dim} and {v_dim}"
-    if problem.dropout_p or problem.softcap is not None:
-        return "it has no dropout or softcap"
-    if problem.scale < arguments.MIN_SCALE:
-        return f"it needs a positive scale, not {problem.scale}"
-    return None
+        """Leaves out checks that `view` has made. They would tie the plan to this call's sizes."""
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    if not problem.q.numel() or not problem.k.numel():  # TMA cannot describe an empty tensor
-        return triton_backend.forward(problem, out, lse)
     sizes = arguments.sizes(problem)
     q, k, v, o = map(view, (problem.q, problem.k, problem.v, out))
     results = lse, contiguous(problem.sinks)
     shared = arguments.batching(problem), problem.scale, *sizes, problem.group
     heads = sizes.heads * problem.group
-    if problem.width <= tables.NARROW:
+    if problem.width <= NARROW:
         items = tile_count(problem, sizes.batch, sizes.q_len, 64) * heads
-        options = tables.entry(problem, "window")["hopper.forward"]
+        options = tables.options(WINDOW_FORWARD, problem, "window")._asdict()
         _launch(window_forward, items, *map(_descriptor, (q, k, v, o)), k, v, o, *results, *shared, **options)
     else:
-        options = tables.entry(problem, "full")["hopper.forward"]
-        items = tile_count(problem, sizes.batch, sizes.q_len, 64 * options["CONSUMERS"]) * heads
-        keys = 64 if options["CONSUMERS"] * problem.q.shape[-1] > 256 else 128  # what the registers hold
+        full = tables.options(FULL_FORWARD, problem, "full")
+        items = tile_count(problem, sizes.batch, sizes.q_len, 64 * full.CONSUMERS) * heads
+        keys = 64 if full.CONSUMERS * problem.q.shape[-1] > 256 else 128  # what the registers hold
         descriptors = _descriptor(q), _descriptor(k, keys), _descriptor(v, keys), _descriptor(o)
-        _launch(full_forward, items, *descriptors, v, o, *results, _counter(lse), *shared, **options)
+        _launch(full_forward, items, *descriptors, v, o, *results, _counter(lse), *shared, **full._asdict())
 
 
 def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> None:
-    narrow = problem.width <= tables.NARROW
-    repeatable = narrow or not torch.are_deterministic_algorithms_enabled()  # the float32 dQ is summed in any order
-    if not problem.q.numel() or not problem.k.numel() or not repeatable:
-        return triton_backend.backward(problem, out, lse, dout, dlse, grads)
     stats = arguments.empty_statistics(lse)
-    if narrow:
-        _window_backward(problem, lse.contiguous(), view(dout), contiguous(dlse), stats, grads)
+    if problem.width <= NARROW:
+        _window_backward(problem, contiguous(lse), view(dout), contiguous(dlse), stats, grads)
     else:
-        _full_backward(problem, view(out), lse.contiguous(), view(dout), contiguous(dlse), stats, grads)
+        _full_backward(problem, view(out), contiguous(lse), view(dout), contiguous(dlse), stats, grads)
     arguments.launch_sink_gradient(problem, stats, grads.dsinks)
 
 
@@ -91,14 +74,14 @@ def _window_backward(
     )
     items = tile_count(problem, sizes.batch, sizes.q_len, 32) * sizes.heads
     shared = batching, problem.scale, *sizes, problem.group
-    options = tables.entry(problem, "window")["hopper.backward"]
+    options = tables.options(WINDOW_BACKWARD, problem, "window")._asdict()
     _launch(window_backward, items, *descriptors, dq, k, v, dk, dv, lse, dlse, stats, *shared, consumers=3, **options)
 
 
 def _full_backward(
     problem: Problem, out: View, lse: Tensor, dout: View, dlse: Tensor | None, stats: Tensor, grads: Gradients
 ) -> None:
-    sizes, options = arguments.sizes(problem), tables.entry(problem, "full")["hopper.dkv"]
+    sizes, options = arguments.sizes(problem), tables.options(FULL_BACKWARD, problem, "full")._asdict()
     heads, dim = problem.q.shape[-2:]
     dq_sum = lse.new_empty(*lse.shape, dim)
     blocks = lse.numel() // sizes.q_len * -(-sizes.q_len // BLOCK.value)
@@ -109,42 +92,57 @@ def _full_backward(
     apart = problem.group > 1 and key_tiles * sizes.heads < 1.5 * device.current().processors
     results = [x.new_empty(*x.shape[:-2], heads, dim) if apart else x for x in (grads.dk, grads.dv)]
     inputs = view(problem.q), view(problem.k), view(problem.v), dout
-    dq = _descriptor(view(dq_sum.transpose(-2, -3)), columns=64)
+    dq = _sums(dq_sum)
     descriptors = *map(_descriptor, inputs), dq, _pairs(stats, sizes.q_len)
-    shared = arguments.batching(problem), problem.scale, *sizes, problem.group, int(apart)
+    shared = arguments.batching(problem), problem.scale, *sizes, problem.group, 1 if apart else 0
     items = key_tiles * (heads if apart else sizes.heads)
     _launch(full_backward, items, *descriptors, *inputs, *map(view, results), _counter(lse), *shared, **options)
 
     launch(end_dq, blocks, dq_sum, view(grads.dq), problem.scale, heads, sizes.q_len, dim)
     if apart:
         for parts, total in zip(results, (grads.dk, grads.dv), strict=True):
-            torch.sum(parts.unflatten(-2, (-1, problem.group)), -2, out=total)
+            step(_sum_group, parts, problem.group, total)
+
+
+def _sum_group(parts: Tensor, group: int, total: Tensor) -> None:
+    torch.sum(torch.unflatten(parts, -2, (-1, group)), -2, out=total)
+
+
+def _sums(dq_sum: Tensor) -> TensorDescriptor:
+    """64 columns of 64 queries' float32 dQ at a time."""
+    *batch, heads, tokens, dim = dq_sum.shape
+    shape, strides = [batch[0] if batch else 1, heads, tokens, dim], [heads * tokens * dim, tokens * dim, dim, 1]
+    return _Descriptor(dq_sum, shape, strides, [1, 1, 64, 64], _LAYOUTS[4])
 
 
 def _pairs(stats: Tensor, q_len: int) -> TensorDescriptor:
     """The statistics of 64 queries at a time."""
-    pitch = stats.stride(-3)
+    pitch = stats.stride()[-3]
     return _Descriptor(stats, [stats.numel() // pitch, 2 * q_len], [pitch, 1], [1, 128], _PLAIN)
 
 
 def _launch(kernel: Any, items: int, *args: Any, consumers: int = 2, **options: Any) -> None:
     """One block for each SM. Its warpgroups start with equal parts of the registers, and then share them out anew."""
-    if not hasattr(_thread, "started"):
-        # Triton encodes descriptors before it gives a new thread its CUDA context. Any launch of torch's does that.
-        _counter(args[0].base)
-        _thread.started = True
+    step(_start_thread, args[0].base)
     registers = 512 // (options.get("CONSUMERS", consumers) + 1) // 8 * 8
-    launch(kernel, min(items, device.current().processors), *args, maxnreg=registers, **options)
+    launch(kernel, each_call(min, items, device.current().processors), *args, maxnreg=registers, **options)
+
+
+def _start_thread(like: Tensor) -> None:
+    """Triton encodes descriptors before it gives a new thread its CUDA context. Any launch of torch's does that."""
+    if not hasattr(_thread, "started"):
+        _counter(like)
+        _thread.started = True
 
 
 def _counter(like: Tensor) -> Tensor:
     return like.new_zeros(1, dtype=torch.int32)
 
 
-def _descriptor(x: View, rows: int = 64, columns: int | None = None) -> TensorDescriptor:
+def _descriptor(x: View, rows: int = 64) -> TensorDescriptor:
     *batch, tokens, heads, dim = x.data.shape
     shape = [batch[0] if batch else 1, heads, tokens, dim]
-    block = [1, 1, rows, columns or dim]
+    block = [1, 1, rows, fixed(dim)]
     return _Descriptor(x.data, shape, [x.batch, x.head, x.token, 1], block, _LAYOUTS[x.data.element_size()])
 
 

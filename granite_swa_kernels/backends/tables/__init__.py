@@ -9,12 +9,12 @@ import warnings
 from pathlib import Path
 
 from .. import device
-from ..problem import CacheProblem, Problem
+from ..declaration import Kernel, Options, ProblemClass
+from ..problem import NARROW, CacheProblem, Problem
 from . import files
 from .files import Entry, Table
 
 SHIPPED = Path(__file__).parent
-NARROW = 128  # keys
 FEW_ROWS = 32
 
 
@@ -28,11 +28,15 @@ def class_of(problem: Problem | CacheProblem, work: str | None = None) -> str:
         few = q.shape[-3] * problem.group <= FEW_ROWS * (1 if cu is None else cu.shape[0] - 1)
         work = work or ("decode" if few else "window" if problem.width <= NARROW else "full")
     dim = max(q.shape[-1], v.shape[-1])
-    return f"{work}/d{64 if dim <= 64 else 128 if dim <= 128 else 256}/{8 * q.element_size()}bit"
+    return str(ProblemClass(work, 64 if dim <= 64 else 128 if dim <= 128 else 256, 8 * q.element_size()))
 
 
 def entry(problem: Problem | CacheProblem, work: str | None = None) -> Entry:
     return table(device.current().capability)[class_of(problem, work)]
+
+
+def options(kernel: Kernel[Options], problem: Problem | CacheProblem, work: str | None = None) -> Options:
+    return kernel.options(**entry(problem, work)[kernel.key])
 
 
 def shipped(capability: int) -> Table:
@@ -45,6 +49,6 @@ def table(capability: int) -> Table:
     base, path = shipped(capability), files.user_path(capability)
     try:
         return files.merged(base, files.read_tuned(path, capability))
-    except files.UnusableError as error:
+    except files.UnusableTableError as error:
         warnings.warn(f"granite_swa_kernels ignores {path}: {error}. Run `granite-swa tune` again.", stacklevel=2)
         return base

@@ -5,14 +5,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .candidates import CLASSES, RETIRED, choices
+from ..declaration import CLASSES
+from ..registry import choices
 
 Entry = dict[str, Any]
 Table = dict[str, Entry]
 FORMAT = 1
+MOST_BYTES = 2**20  # a table with every class has 8 KB
 
 
-class UnusableError(ValueError):
+class UnusableTableError(ValueError):
     pass
 
 
@@ -26,35 +28,33 @@ def merged(base: Table, changes: Table) -> Table:
 
 
 def read(path: Path) -> Table:
-    classes: Table = json.loads(path.read_bytes())["classes"]
+    classes: Table = _parsed(path)["classes"]
     return classes
 
 
 def read_tuned(path: Path, capability: int) -> Table:
     """What `tune` saved, or nothing if there is no file. Only values that `tune` could have chosen are trusted."""
     try:
-        saved = json.loads(path.read_bytes())
+        saved = _parsed(path)
         if saved["format"] != FORMAT:
-            raise UnusableError(f"it has format {saved['format']}, and this release reads format {FORMAT}")
+            raise UnusableTableError(f"it has format {saved['format']}, and this release reads format {FORMAT}")
         if (saved["capability"], saved["triton"]) != (capability, _triton()):
             made_for = f"sm_{saved['capability']} and Triton {saved['triton']}"
-            raise UnusableError(f"it was made for {made_for}, and this is sm_{capability} and Triton {_triton()}")
+            raise UnusableTableError(f"it was made for {made_for}, and this is sm_{capability} and Triton {_triton()}")
         table: Table = {name: {} for name in saved["classes"]}
         for name, entry in saved["classes"].items():
             offered = choices(name, capability) if name in CLASSES else {}
             for key, value in entry.items():
-                if (name, key) in RETIRED:
-                    continue
                 if value not in offered.get(key, ()):
-                    raise UnusableError(f"this release does not offer {key} = {value} for {name}")
+                    raise UnusableTableError(f"this release does not offer {key} = {value} for {name}")
                 table[name][key] = offered[key][offered[key].index(value)]  # 64.0 equals 64, but would not compile
         return table
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except UnusableError:
+    except UnusableTableError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UnusableError(f"it is damaged ({type(error).__name__}: {error})") from error
+        raise UnusableTableError(f"it is damaged ({type(error).__name__}: {error})") from error
 
 
 def write(path: Path, table: Table, capability: int, device: str) -> None:
@@ -67,6 +67,17 @@ def write(path: Path, table: Table, capability: int, device: str) -> None:
     temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
     temporary.write_text(f'{header[:-1]}, "classes": {{\n{classes}\n}}}}\n')
     temporary.replace(path)
+
+
+def _parsed(path: Path) -> Any:
+    with path.open("rb") as file:
+        text = file.read(MOST_BYTES + 1)
+    if len(text) > MOST_BYTES:
+        raise UnusableTableError(f"it is larger than {MOST_BYTES} bytes, which no table is")
+    try:
+        return json.loads(text)
+    except RecursionError as error:
+        raise UnusableTableError("it is nested deeper than any table") from error
 
 
 def _triton() -> str:

@@ -36,7 +36,6 @@ class KVSequence(NamedTuple):
     length: tl.tensor
     end: tl.tensor
     capacity: tl.tensor
-    limit: tl.tensor
     pages: tl.tensor
 
 
@@ -47,9 +46,13 @@ class Slots(NamedTuple):
 
 
 @triton.jit
-def cached_length(lengths: tl.tensor, index: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def cached_tokens(
+    lengths: tl.tensor, index: tl.tensor, new_len: tl.tensor, limit: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A sequence's `length` and `end`, and whether they are bad. It then counts as empty, and stores nothing."""
     length = tl.load(lengths + index) if lengths.dtype.is_ptr() else lengths
-    return tl.minimum(tl.maximum(length, 0), limit).to(tl.int32)
+    bad = (length < 0) | (length > limit - new_len)
+    return tl.where(bad, 0, length).to(tl.int32), tl.where(bad, 0, length + new_len).to(tl.int32), bad
 
 
 @triton.jit
@@ -69,6 +72,18 @@ def slots_of(kv: KVSequence, table: tl.tensor, first: tl.tensor, wanted: tl.tens
         page = tl.load(table + kv.batch.to(tl.int64) * (kv.capacity // PAGE) + slot // PAGE, wanted, -1)
         slot, wanted = slot % PAGE, (page >= 0) & (page < kv.pages)
     return Slots(page, slot, wanted)
+
+
+@triton.jit
+def names_no_page(kv: KVSequence, table: tl.tensor, begin: tl.tensor, end: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    """Whether any of the tokens `[begin, end)` has a page past the cache's last. Its entries are in L2 by now."""
+    ENTRIES: tl.constexpr = 256
+    width, stop = kv.capacity // PAGE, tl.where(begin < end, tl.cdiv(end, PAGE), 0)
+    past = tl.zeros([ENTRIES], tl.int32)
+    for first in tl.range(begin // PAGE, stop, ENTRIES, num_stages=1):
+        entry = first + tl.arange(0, ENTRIES)
+        past |= tl.load(table + kv.batch.to(tl.int64) * width + entry % width, entry < stop, 0) >= kv.pages
+    return tl.max(past) != 0
 
 
 @triton.jit
@@ -105,7 +120,9 @@ def widen(x: tl.tensor, dtype: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor
             x = x.to(tl.float8e4nv, bitcast=True).to(dtype)
         else:
             bits = x.to(tl.uint16)
-            x = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
+            size = (bits & 0x7F) << 7
+            nan = (size + 0x80) & 0x4000  # only NaN's seven ones carry into the exponent's top bit
+            x = ((bits & 0x80) << 8 | size | nan).to(tl.float16, bitcast=True)
             x = (x * 256).to(dtype)
     return x
 
@@ -123,8 +140,7 @@ def append(
     PAGE: tl.constexpr,
 ) -> None:
     """Stores one of `parts` shares of the new tokens that the cache keeps."""
-    stop = tl.minimum(kv.end, kv.limit)
-    start = tl.maximum(kv.length, stop - kv.capacity)
+    start, stop = tl.maximum(kv.length, kv.end - kv.capacity), kv.end
     for first in tl.range(start + part * NEW_KEYS, stop, parts * NEW_KEYS, num_stages=1):
         slots = slots_of(kv, table, first, tl.arange(0, NEW_KEYS) < stop - first, PAGE)
         store(at_slots(k.cache, kv, slots, DIM), load_new(k, kv, first, slots.present, DIM))

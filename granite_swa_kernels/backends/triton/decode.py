@@ -15,8 +15,9 @@ from .cache_tiles import (
     KVSequence,
     append,
     at_slots,
-    cached_length,
+    cached_tokens,
     load_new,
+    names_no_page,
     scale_of,
     slots_of,
     widen,
@@ -101,8 +102,8 @@ def decode(
         Batching(None, None, None, None, None), Sizes(batch, heads, q_len, 0, 0, 0), GROUP, ROWS
     )
     sink = load_sinks(sinks, rows.head)  # now, so that the end does not wait for memory
-    length = cached_length(lengths, sequence.batch * length_stride, limit)
-    kv = KVSequence(sequence.batch, rows.kv_head, length, length + new_len, capacity, limit, pages)
+    length, end, bad = cached_tokens(lengths, sequence.batch * length_stride, new_len, limit)
+    kv = KVSequence(sequence.batch, rows.kv_head, length, end, capacity, pages)
     band = Band(kv.end - q_len - left, kv.end - q_len + right + 1, 0, kv.end)
     begin, end = reach(band, rows.begin, rows.end)
     share = tl.cdiv(end - begin, splits * NEW_KEYS) * NEW_KEYS
@@ -127,6 +128,9 @@ def decode(
             shown = _shown(key_mask, mask_len, kv, first, tl.arange(0, NEW_KEYS) < end - first)
             k_tile, v_tile = load_new(k, kv, first, shown, DIM), load_new(v, kv, first, shown, V_DIM)
             state = _attend(state, queries, k_tile, v_tile, first, shown, HAS_FP8, PRECISION)
+    if table is not None:
+        bad |= names_no_page(kv, table, begin, end, PAGE)
+    state = Running(state.row_max, tl.where(bad, float("nan"), state.row_sum), state.acc)
 
     if splits == 1:
         factor, row_lse = finish(state.row_max, state.row_sum, sink)
@@ -161,8 +165,8 @@ def append_apart(
     PAGE: tl.constexpr,
 ) -> None:
     batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    length = cached_length(lengths, batch * length_stride, limit)
-    kv = KVSequence(batch, head, length, length + new_len, capacity, limit, pages)
+    length, end, _bad = cached_tokens(lengths, batch * length_stride, new_len, limit)
+    kv = KVSequence(batch, head, length, end, capacity, pages)
     append(k, v, kv, table, tl.program_id(1), tl.num_programs(1), DIM, V_DIM, PAGE)
 
 

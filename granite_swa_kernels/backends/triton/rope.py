@@ -2,9 +2,8 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..common.arguments import View, launch, view
+from ..common.arguments import View
 
 TILE = 2048  # pairs of elements that a block turns: two 16-byte accesses a thread in each half of a 16-bit row
 
@@ -52,20 +51,3 @@ def rotate_rows(
     target = tl.multiple_of(target, 16)[:, None] + column
     tl.store(target, x * c - y * s, valid)
     tl.store(target + PAIRS, y * c + x * s, valid)
-
-
-def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sign: float, q_out: Tensor, k_out: Tensor) -> None:
-    batch, length, q_heads, dim = q.shape
-    k_heads, pairs = k.shape[2], dim // 2
-    columns = 1 << (pairs - 1).bit_length()
-    rows = TILE // columns
-    blocks = -(-batch * length * (q_heads + k_heads) // rows)
-    views = view(q), view(k), _table(cos), _table(sin)
-    launch(
-        rotate_rows, blocks, *views, q_out, k_out, batch * length, length, sign, q_heads, k_heads, pairs, rows, columns
-    )
-
-
-def _table(x: Tensor) -> View:
-    data, batch, token, _ = view(x.unsqueeze(2))
-    return View(data, batch if x.shape[0] > 1 else 0, token, 0)

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from ...backends import device, registry, tables
+from ...backends.declaration import CLASSES
 from ...backends.tables import files
-from ...backends.tables.candidates import CLASSES
 from . import trial
 from .search import find_winners
 from .workers import Workers
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--classes",
         nargs="+",
-        choices=CLASSES,
+        choices=list(CLASSES),
         default=DEFAULT_CLASSES,
         metavar="CLASS",
         help="{window,full,decode}/{d64,d128,d256}/{16bit,32bit}, most important first (default: d128 and d64, 16bit)",
@@ -75,7 +75,7 @@ def _saved(path: Path, capability: int, named: bool) -> files.Table:
             return table
     try:
         return files.read_tuned(path, capability)
-    except files.UnusableError as error:
+    except files.UnusableTableError as error:
         print(f"Replacing {path}: {error}")
         return {}
 

@@ -5,14 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...backends.registry import Pass
-from ...backends.tables.candidates import choices
+from ...backends.declaration import Pass
+from ...backends.registry import choices, owner
 from ...backends.tables.files import Entry, Table
 from .trial import Trial, measure, warm
 from .workers import Failure, Workers
 
 PASSES: tuple[Pass, ...] = ("forward", "backward", "kvcache")
-_PASS_OF: dict[str, Pass] = {"forward": "forward", "kvcache": "kvcache", "chunk": "kvcache"}
 COMPILE_SHARE = 0.7  # of the budget
 
 
@@ -44,20 +43,15 @@ def find_winners(
             return
         # Keep only what passed its check in the combination that is saved.
         passed = {(trial.backend, trial.which) for trial in timed}
-        winners = {key: value for key, value in winners.items() if _owner(key) in passed}
+        winners = {key: value for key, value in winners.items() if owner(key) in passed}
         if passed:
             yield name, winners | dict.fromkeys(passes, "triton") | {trial.which: trial.backend for trial in timed}
-
-
-def _owner(key: str) -> tuple[str, Pass]:
-    backend, kernel = key.split(".")
-    return backend, _PASS_OF.get(kernel, "backward")
 
 
 def _trials(name: str, entry: Entry, capability: int) -> Iterator[Trial]:
     for key, values in choices(name, capability).items():
         if key not in PASSES:
-            yield from (Trial(name, *_owner(key), entry | {key: value}, key) for value in values)
+            yield from (Trial(name, *owner(key), entry | {key: value}, key) for value in values)
 
 
 def _time(trials: Sequence[Trial], workers: Workers, deadline: float) -> list[Trial]:

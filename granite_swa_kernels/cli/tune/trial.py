@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ... import oracle
-from ...backends import device, registry, tables
-from ...backends.problem import Gradients, empty_results
+from ...backends import device, plans, tables
+from ...backends.declaration import Pass
+from ...backends.problem import Gradients
 from ...backends.tables.files import Entry
-from ...ops.checks import checked_problem
+from ...ops.arguments import Attention
+from ...ops.attention import attention, attention_backward
 from .cache_trial import CACHE_LAYOUTS, prepare_cache
 
 Shape = tuple[int, int, int]  # batch, queries, keys
@@ -26,7 +28,7 @@ TIMED: dict[str, Shape] = {"window": (4, 8192, 8192), "full": (2, 8192, 8192), "
 class Trial(NamedTuple):
     name: str  # the class
     backend: str
-    which: registry.Pass
+    which: Pass
     entry: Entry  # the class's whole entry
     varied: str | None = None  # the key of `entry` that is on trial
 
@@ -87,6 +89,7 @@ def _prepare(trial: Trial, shapes: dict[str, Shape], **layout: Any) -> tuple[Cal
     """The call, and the check of its results."""
     work = trial.name.partition("/")[0]
     tables.table(device.current().capability)[trial.name] = trial.entry
+    plans.clear()
     if trial.which == "kvcache":
         batch, queries, keys = shapes[work]
         queries = layout.pop("queries", 8 if trial.varied == "triton.chunk" else queries)
@@ -99,18 +102,23 @@ def _prepare(trial: Trial, shapes: dict[str, Shape], **layout: Any) -> tuple[Cal
         q, k, v, dout = (x.flatten(0, 1) for x in (q, k, v, dout))
     # Without an offset on the device, a few queries would go to the cache's kernel and not to the one on trial.
     offsets = torch.tensor(k.shape[1] - q.shape[1], device=q.device) if work == "decode" and cu_q is None else None
-    problem = checked_problem(q, k, v, sinks, key_mask, offsets, cu_q, cu_k, None, None, left, 0, None, 0.0, None)
-    backend = registry.load(trial.backend)
-    out, lse = empty_results(q, v)
-    if trial.which == "forward":
-        results = {"out": out, "lse": lse}
-        call = functools.partial(backend.forward, problem, out, lse)
-    else:
-        backend.forward(problem, out, lse)
-        grads = Gradients.empty(q, k, v, sinks)
-        results = grads._asdict()
-        call = functools.partial(backend.backward, problem, out, lse, dout, None, grads)
-    for result in results.values():
-        result.fill_(torch.nan)
-    upstream = dout if trial.which == "backward" else None
-    return call, functools.partial(oracle.check, results, q, k, v, sinks, dout=upstream, window=window, **layout)
+    batching = key_mask, offsets, cu_q, cu_k
+    arguments = Attention(q, k, v, sinks, *batching, None, None, left, 0, None, 0.0, None, trial.backend)
+    # The forward pass before a backward trial is not on trial, and may not even be this backend's.
+    given = attention(*arguments._replace(backend="triton")) if trial.which == "backward" else ()
+    results: dict[str, Tensor] = {}
+
+    def call() -> None:
+        if given:
+            results.update(Gradients(*attention_backward(*given, dout, None, *arguments))._asdict())
+        else:
+            results["out"], results["lse"] = attention(*arguments)
+
+    def check() -> None:
+        """A second call gets memory that held NaN, and not an earlier trial's right answer."""
+        for name in list(results):
+            results.pop(name).fill_(torch.nan)
+        call()
+        oracle.check(results, q, k, v, sinks, dout=dout if given else None, window=window, **layout)
+
+    return call, check

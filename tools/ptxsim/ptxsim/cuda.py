@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from . import _native, errors
 from .errors import LaunchError, OutOfBounds, Unsupported
 from .fatbin import load_kernel
-from .simulator import Regions, Simulator, storage_bounds
+from .simulator import Simulator, storage_bounds
 from .targets import KIB, REGISTERS_PER_SM
 
 Hook = ctypes.CFUNCTYPE(
@@ -43,7 +43,6 @@ class Runtime:
 
     def __init__(self, sim: Simulator) -> None:
         self.sim = sim
-        self.seen: dict[tuple[int, int], tuple[StorageWeakRef, str]] = {}
         self.allocations: dict[int, torch.Tensor] = {}
         self.last_error: Exception | None = None
 
@@ -66,14 +65,10 @@ class Runtime:
 
     def note(self, tensor: torch.Tensor) -> None:
         name = f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}"
-        self.seen[storage_bounds(tensor)] = StorageWeakRef(tensor.untyped_storage()), name
-
-    def _regions(self) -> Regions:
-        self.seen = {bounds: entry for bounds, entry in self.seen.items() if not entry[0].expired()}
-        return {bounds: name for bounds, (_, name) in self.seen.items()}
+        self.sim.seen[storage_bounds(tensor)] = StorageWeakRef(tensor.untyped_storage()), name
 
     def _check_range(self, what: str, address: int, size: int) -> None:
-        regions = self._regions() | self.sim.registered_regions()
+        regions = self.sim.seen_regions() | self.sim.registered_regions()
         if size and not any(begin <= address and address + size <= end for begin, end in regions):
             raise OutOfBounds(f"{what} of {size} bytes at {address:#x} is outside every tensor")
 
@@ -101,7 +96,7 @@ class Runtime:
         words = struct.unpack_from(f"<{len(params) // 8}Q", params)
         passed = {
             (begin, end): label
-            for (begin, end), label in self._regions().items()
+            for (begin, end), label in self.sim.seen_regions().items()
             if any(begin <= word <= end for word in words)
         }
         self.sim.launch(kernel, sizes[:3], sizes[3:], shared, params, passed, cooperative)

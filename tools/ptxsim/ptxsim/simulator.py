@@ -34,6 +34,8 @@ class Simulator:
     idle_limit: int
     launches: list[Launch] = dataclasses.field(default_factory=list)
     unreported: list[BaseException] = dataclasses.field(default_factory=list, repr=False)
+    # The storages whose `data_ptr` was asked for, each with a weak reference and a label.
+    seen: dict = dataclasses.field(default_factory=dict, repr=False)
     _registered: list = dataclasses.field(default_factory=list, repr=False)
 
     def register(self, *tensors) -> None:
@@ -49,6 +51,10 @@ class Simulator:
 
     def table(self) -> str:
         return "\n".join(map(str, self.launches))
+
+    def seen_regions(self) -> Regions:
+        self.seen = {bounds: entry for bounds, entry in self.seen.items() if not entry[0].expired()}
+        return {bounds: name for bounds, (_, name) in self.seen.items()}
 
     def registered_regions(self) -> Regions:
         return {storage_bounds(tensor): f"registered tensor {i}" for i, tensor in enumerate(self._registered)}

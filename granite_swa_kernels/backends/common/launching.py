@@ -1,0 +1,78 @@
+"""Adds a launch of a Triton or Gluon kernel to a plan. Binding, specialising and compiling happen only now."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import triton
+from triton.runtime.jit import MockTensor
+
+from .. import device
+from ..declaration import broken
+from ..recording import Number, StandIn, derived, each_call, fixed, keep_alive, step, value_of
+
+
+class _Misaligned(MockTensor):
+    @staticmethod
+    def data_ptr() -> int:
+        return 1
+
+
+class _Varying(NamedTuple):
+    """The part of a descriptor that changes from call to call."""
+
+    base: Any
+    shape: Any
+    strides: Any
+
+
+def launch(kernel: Any, blocks: int | tuple[int, int], *args: Any, **options: Any) -> None:
+    """`kernel[blocks](*args, **options)`, without Triton's launch hooks."""
+    grid = (*blocks, 1) if isinstance(blocks, tuple) else (blocks, 1, 1)
+    given = kernel.signature.bind(*args, **{name: options.pop(name) for name in kernel.arg_names if name in options})
+    given.apply_defaults()
+    options["enable_fp_fusion"] = True  # the exponents need fused multiply-adds, which later releases make optional
+    if device.current().capability == device.INTERPRETER:
+        return step(lambda grid, *args: kernel[grid](*args, **options), grid, *given.args)
+    args = tuple(fixed(x) if param.is_constexpr else x for param, x in zip(kernel.params, given.args, strict=True))
+    examples = [_example(x, not param.do_not_specialize) for param, x in zip(kernel.params, args, strict=True)]
+    try:
+        compiled = kernel.warmup(*examples, grid=(1,), **options)
+        launcher = compiled.run
+    except Exception as error:
+        raise broken(f"its kernel {kernel.__name__} does not compile", error) from error
+    driver = triton.runtime.driver.active
+    stream = each_call(driver.get_current_stream, driver.get_current_device())
+    hooks = None, None, None
+    step(launcher, *grid, stream, compiled.function, compiled.packed_metadata, *hooks, *map(_passed, args))
+    keep_alive(compiled)  # its module is unloaded with it
+
+
+def _example(x: Any, specialised: bool) -> Any:
+    """An argument as Triton's compiler is to see it. What that assumes of it becomes a condition of the plan."""
+    if isinstance(x, StandIn):
+        return _Misaligned(x.dtype) if x.data_ptr() % 16 else MockTensor(x.dtype)
+    if isinstance(x, tuple):  # `do_not_specialize` does not reach inside
+        items = [_example(item, True) for item in x]
+        return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
+    if hasattr(x, "block_shape"):  # a descriptor, whose sizes are always run-time values
+        sizes = {name: list(map(value_of, getattr(x, name))) for name in ("shape", "strides")}
+        return dataclasses.replace(x, base=_example(x.base, True), **sizes)
+    if isinstance(x, Number) and isinstance(x.value, int):
+        if specialised and not x & ~0x7FFF_FFF0:  # nearly every stride, in one test
+            return x.value
+        bool(derived("(-0x8000_0000 <= {} <= 0x7FFF_FFFF)", range(-(2**31), 2**31).__contains__, x))
+        if specialised:
+            bool(x == 1), bool(x % 16)
+    return value_of(x)
+
+
+def _passed(x: Any) -> Any:
+    """An argument in the form that Triton's launcher takes fastest. It reads a descriptor only by its attributes."""
+    if isinstance(x, StandIn):
+        return x.data_ptr()
+    if isinstance(x, tuple):
+        return tuple(map(_passed, x))
+    if hasattr(x, "block_shape"):
+        constants = {name: value for name, value in vars(x).items() if name not in _Varying._fields}
+        return type("Descriptor", (_Varying,), constants)(x.base, x.shape, x.strides)
+    return x

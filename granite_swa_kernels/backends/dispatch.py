@@ -1,0 +1,103 @@
+"""Which backend runs a problem, and why another was refused."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import device, recording, registry, tables
+from .declaration import Backend, BrokenError, Pass, UnusableError
+from .problem import AnyProblem, Problem, RopeProblem
+
+_warned: set[str] = set()
+_failed: set[tuple[str, Pass, str]] = set()  # the backends, passes and classes whose kernels did not compile
+
+
+class RefusedError(RuntimeError):
+    """A named backend does not take this call."""
+
+
+def run(which: Pass, problem: AnyProblem, requested: str, *results: Any, deterministic: bool = False) -> None:
+    """Adds the pass to the plan that is being recorded. Kernels compile now, so nothing is written if they fail."""
+    for backend in _candidates(which, problem, requested, deterministic):
+        try:
+            with recording.attempt():
+                getattr(backend.launchers(), which)(problem, *results)
+            return
+        except BrokenError as error:
+            # Backends draw different dropout masks, so one pass cannot change its backend alone.
+            if requested != "auto" or (isinstance(problem, Problem) and problem.dropout_p):
+                raise BrokenError(_cannot(backend.name, str(error))) from error
+            _failed.add(_kernels(backend, which, problem))
+            _warn(backend, error)
+
+
+def choose(which: Pass, problem: AnyProblem, requested: str, deterministic: bool = False) -> str:
+    """The name of the backend that `run` tries first."""
+    with torch.cuda.device_of(problem.q):
+        return next(_candidates(which, problem, requested, deterministic)).name
+
+
+def on_gpu(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def _candidates(which: Pass, problem: AnyProblem, requested: str, deterministic: bool) -> Iterator[Backend]:
+    """A named backend is given or refused, never replaced."""
+    if requested != "auto":
+        if requested not in registry.names(which):
+            offered = ", ".join(map(repr, ("auto", *registry.names(which))))
+            raise ValueError(f"backend must be one of {offered}, got {requested!r}")
+        try:
+            reason = _refusal(registry.DECLARED[requested], which, problem, deterministic)
+        except UnusableError as error:
+            raise type(error)(_cannot(requested, str(error))) from error
+        if reason:
+            raise RefusedError(_cannot(requested, reason))
+        yield registry.DECLARED[requested]
+        return
+    if on_gpu(problem.q) and _serves(registry.DECLARED["triton"], which, problem, deterministic):
+        preferred = "triton" if isinstance(problem, RopeProblem) else tables.entry(problem)[which]
+        for backend in map(registry.DECLARED.__getitem__, dict.fromkeys((preferred, "triton"))):
+            failed = _kernels(backend, which, problem) in _failed and not getattr(problem, "dropout_p", 0)
+            if not failed and _serves(backend, which, problem, deterministic) and not backend.outrun(problem, which):
+                yield backend
+    yield registry.DECLARED["eager"]
+
+
+def _serves(backend: Backend, which: Pass, problem: AnyProblem, deterministic: bool) -> bool:
+    try:
+        return _refusal(backend, which, problem, deterministic) is None
+    except BrokenError as error:
+        _warn(backend, error)
+    except UnusableError:
+        pass
+    return False
+
+
+def _refusal(backend: Backend, which: Pass, problem: Any, deterministic: bool) -> str | None:
+    registry.require(backend)
+    if backend.architectures is not None and (reason := device.current().refusal(problem.q)):
+        return reason
+    if reason := backend.refusal(problem, which):
+        return reason
+    any_order = which == "backward" and not backend.repeatable(problem)
+    if any_order and (deterministic or recording.setting(torch._C._get_deterministic_algorithms)):
+        return "it sums this call's dQ in no fixed order, and deterministic algorithms were asked for"
+    return None
+
+
+def _kernels(backend: Backend, which: Pass, problem: AnyProblem) -> tuple[str, Pass, str]:
+    return backend.name, which, "" if isinstance(problem, RopeProblem) else tables.class_of(problem)
+
+
+def _cannot(name: str, reason: str) -> str:
+    return f"backend={name!r} cannot run this call: {reason}"
+
+
+def _warn(backend: Backend, error: BrokenError) -> None:
+    if backend.name not in _warned:
+        _warned.add(backend.name)
+        warnings.warn(f"granite_swa_kernels runs a slower backend in place of {backend.name}: {error}.", stacklevel=2)

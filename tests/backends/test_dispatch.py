@@ -1,0 +1,115 @@
+"""What `auto` takes, and what it does when a backend is broken."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+
+from granite_swa_kernels import attention
+from granite_swa_kernels.backends import dispatch, hopper, plans, registry
+from granite_swa_kernels.cli.main import main
+from granite_swa_kernels.flash_attn import flash_attn_func
+from tests.cli.test_commands import printed
+from tests.support import random_call
+
+
+@pytest.fixture
+def launched(auto_as_on_a_gpu, kernels):
+    """The names of the kernels since the last look."""
+    if kernels is None:
+        pytest.skip("needs the simulator")
+
+    def names():
+        found = [launch.name for launch in kernels.launches]
+        kernels.launches.clear()
+        return found
+
+    return names
+
+
+def test_a_small_window_call_takes_tritons_backward(launched):
+    """The simulated GPU has 4 SMs, and these calls 2 key heads."""
+    for tokens, backward in (
+        (2 * hopper.FEWEST_QUERIES_AN_SM - 1, "backward_keys"),
+        (2 * hopper.FEWEST_QUERIES_AN_SM, "window_backward"),
+    ):
+        random_call("cpu", torch.bfloat16, (1, tokens), window=128).verify("auto")
+        assert {"window_forward", backward} <= set(launched())
+
+
+@pytest.mark.parametrize("way", ["flag", "torch"])
+def test_determinism_keeps_every_kernel_that_repeats(way, launched):
+    q, k, v, sinks = random_call("cpu", torch.bfloat16, (2, 230)).inputs
+
+    def kernels_of(left, deterministic):
+        torch.use_deterministic_algorithms(deterministic and way == "torch")
+        try:
+            options = {"window_size": (left, 0), "deterministic": deterministic and way == "flag"}
+            flash_attn_func(q.requires_grad_(), k, v, learnable_sink=sinks, **options).backward(q)
+        finally:
+            torch.use_deterministic_algorithms(False)
+        return set(launched())
+
+    assert {"full_forward", "full_backward"} <= kernels_of(-1, False)
+    assert {"full_forward", "backward_keys"} <= kernels_of(-1, True)
+    assert {"window_forward", "window_backward"} <= kernels_of(127, True)
+
+
+def no_gluon(monkeypatch):
+    monkeypatch.delitem(sys.modules, "granite_swa_kernels.backends.hopper.launch", raising=False)
+    monkeypatch.setitem(sys.modules, "triton.experimental.gluon.language", None)
+    return "do not import"
+
+
+def no_compile(monkeypatch):
+    """The backward kernel is not its pass's first launch."""
+
+    def fail(*args, **options):
+        raise RuntimeError("PassManager::run failed")
+
+    for name in ("full_forward", "full_backward"):
+        monkeypatch.setattr(getattr(registry.DECLARED["hopper"].launchers(), name), "warmup", fail)
+    return "does not compile .*PassManager::run failed"
+
+
+@pytest.mark.parametrize("damage", [no_gluon, no_compile])
+def test_the_next_backend_runs_in_place_of_a_broken_one(damage, launched, monkeypatch, capsys):
+    cause, call = damage(monkeypatch), random_call("cpu", torch.bfloat16, (2, 40))
+    with pytest.warns(UserWarning, match=f"in place of hopper: .*{cause}.* Install the Triton release") as warned:
+        call.verify("auto")
+    assert (len(warned), launched()) == (1, ["forward", "backward_queries", "backward_keys", "sink_gradient"])
+    plans.clear()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        call.verify("auto")
+    with pytest.raises(RuntimeError, match=f"backend='hopper' cannot run this call: .*{cause}"):
+        attention(*call.inputs, backend="hopper")
+    monkeypatch.setattr(registry, "DECLARED", {"hopper": hopper.BACKEND})
+    main(["info"])
+    assert printed(capsys.readouterr().out, "backend hopper").startswith("not usable")
+
+
+def test_without_a_c_compiler_a_gpu_says_why_it_runs_eager(monkeypatch, runner):
+    if runner == "interpreter":
+        pytest.skip("the interpreter needs no driver")
+
+    def fail():
+        raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable")
+
+    driver = pytest.importorskip("triton").runtime.driver
+    monkeypatch.setattr(type(driver), "active", property(lambda self: fail()))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(dispatch, "on_gpu", lambda x: True)
+    monkeypatch.setattr(dispatch, "_warned", set())
+    with pytest.warns(UserWarning, match="in place of triton: .*Failed to find C compiler.* Install") as warned:
+        random_call("cpu", torch.float32, (1, 9), dim=8).verify("auto")
+    assert len(warned) == 1
+    assert "Failed to find C compiler" in registry.unavailable("triton")
+
+
+def test_a_pass_with_dropout_does_not_change_its_backend_alone(launched, monkeypatch):
+    call = random_call("cpu", torch.bfloat16, (2, 40), dim=64, dropout_p=0.3)
+    monkeypatch.setattr(registry.DECLARED["triton"].launchers().backward_queries, "warmup", None)
+    with pytest.raises(RuntimeError, match="backward_queries does not compile"):
+        call.run("auto")
