@@ -79,7 +79,7 @@ _EVERY = (*_FUSED, "peers")
 _ON_HOST: dict[str, Any] = {"batches": (1,), "passes": ("inference", "forward", "both", "chain")}
 _CHANGING: dict[str, Any] = {"batches": (1,), "lengths": (1024,), "passes": ("inference", "both", "chain")}
 _APART: dict[str, Any] = {"passes": ("forward", "backward")}
-_GPU_BACKENDS = [backend for backend in registry.BACKENDS if backend != "eager"]
+_GPU_BACKENDS = [backend for backend in registry.BACKENDS if backend not in ("eager", "torch")]
 _DECODING = ("auto", "torch-flash", "transformers")
 _ON_CPU: dict[str, Any] = {"models": ("2b-slice",), "lengths": (512,), "implementations": ("auto", "transformers")}
 _FLASH_API: dict[str, Any] = {"layouts": ("dense", "packed"), "passes": ("both",)}

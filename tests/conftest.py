@@ -82,9 +82,9 @@ def kernels():
     yield None
 
 
-@pytest.fixture(params=registry.BACKENDS)
+@pytest.fixture(params=[name for name in registry.BACKENDS if name != "torch"])
 def backend(request, monkeypatch):
-    """The name of each backend that the runner can run."""
+    """The name of each backend that the runner can run. `torch` takes too few of the shared cases, and has its own."""
     return _runnable(request, monkeypatch)
 
 
@@ -120,6 +120,6 @@ def auto_as_on_a_gpu(kernels, runner, monkeypatch):
     if runner == "interpreter":
         pytest.skip("needs compiled kernels")
     if runner == "ptxsim":
-        monkeypatch.setattr(dispatch, "on_gpu", lambda x: True)
+        monkeypatch.setattr("granite_swa_kernels.backends.device.on_gpu", lambda x: True)
     monkeypatch.setattr(dispatch, "_warned", set())
     monkeypatch.setattr(dispatch, "_failed", set())

@@ -15,7 +15,7 @@ import torch
 from granite_swa_kernels import attention, attention_varlen, oracle
 
 INPUTS = ("q", "k", "v", "sinks")
-MAY_REFUSE = ("hopper", "cuda")  # `test_models.py` holds them to what they must accept.
+MAY_REFUSE = ("hopper", "cuda", "torch")  # `test_models.py` holds them to what they must accept.
 
 
 @dataclasses.dataclass
@@ -48,8 +48,8 @@ class Call:
         oracle.check(results, *self.inputs, dout=self.dout, dlse=self.dlse, **self.options, **extra)
 
     def check_repeat(self, results, expected, backend):
-        """Two runs agree in every bit, except that `hopper` sums a full layer's dq in any order."""
-        any_order = backend in ("auto", "hopper") and self.options.get("window") is None
+        """Two runs agree in every bit, except that `torch`, and `hopper` in a full layer, sum dq in any order."""
+        any_order = backend == "torch" or (backend in ("auto", "hopper") and self.options.get("window") is None)
         if any_order and not torch.are_deterministic_algorithms_enabled():
             self.check({"dq": results["dq"]})
             expected = expected | {"dq": results["dq"]}

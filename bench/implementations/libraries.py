@@ -19,6 +19,8 @@ aten = torch.ops.aten
 
 def ours(case: Case, backend: str) -> Attend:
     options: dict[str, Any] = {"window": case.window, "scale": case.scale, "backend": backend}
+    if backend == "torch" and (case.layout == "padded" or (case.packed and case.window)):
+        raise Unsupported("it takes no padding, and no window on packed input")
     if not case.packed:
         key_mask = case.key_mask() if case.layout == "padded" else None
         return lambda q, k, v, sinks: granite_swa_kernels.attention(q, k, v, sinks, key_mask=key_mask, **options)

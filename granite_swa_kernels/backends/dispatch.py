@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from . import device, recording, registry, tables
 from .declaration import Backend, BrokenError, Pass, UnusableError
@@ -19,9 +18,9 @@ class RefusedError(RuntimeError):
     """A named backend does not take this call."""
 
 
-def run(which: Pass, problem: AnyProblem, requested: str, *results: Any, deterministic: bool = False) -> None:
+def run(which: Pass, problem: AnyProblem, requested: str, *results: Any) -> None:
     """Adds the pass to the plan that is being recorded. Kernels compile now, so nothing is written if they fail."""
-    for backend in _candidates(which, problem, requested, deterministic):
+    for backend in _candidates(which, problem, requested):
         try:
             with recording.attempt():
                 getattr(backend.launchers(), which)(problem, *results)
@@ -34,42 +33,38 @@ def run(which: Pass, problem: AnyProblem, requested: str, *results: Any, determi
             _warn(backend, error)
 
 
-def choose(which: Pass, problem: AnyProblem, requested: str, deterministic: bool = False) -> str:
+def choose(which: Pass, problem: AnyProblem, requested: str) -> str:
     """The name of the backend that `run` tries first."""
     with torch.cuda.device_of(problem.q):
-        return next(_candidates(which, problem, requested, deterministic)).name
+        return next(_candidates(which, problem, requested)).name
 
 
-def on_gpu(x: Tensor) -> bool:
-    return x.is_cuda
-
-
-def _candidates(which: Pass, problem: AnyProblem, requested: str, deterministic: bool) -> Iterator[Backend]:
+def _candidates(which: Pass, problem: AnyProblem, requested: str) -> Iterator[Backend]:
     """A named backend is given or refused, never replaced."""
     if requested != "auto":
         if requested not in registry.names(which):
             offered = ", ".join(map(repr, ("auto", *registry.names(which))))
             raise ValueError(f"backend must be one of {offered}, got {requested!r}")
         try:
-            reason = _refusal(registry.DECLARED[requested], which, problem, deterministic)
+            reason = _refusal(registry.DECLARED[requested], which, problem)
         except UnusableError as error:
             raise type(error)(_cannot(requested, str(error))) from error
         if reason:
             raise RefusedError(_cannot(requested, reason))
         yield registry.DECLARED[requested]
         return
-    if on_gpu(problem.q) and _serves(registry.DECLARED["triton"], which, problem, deterministic):
+    if device.on_gpu(problem.q) and _serves(registry.DECLARED["triton"], which, problem):
         preferred = "triton" if isinstance(problem, RopeProblem) else tables.entry(problem)[which]
         for backend in map(registry.DECLARED.__getitem__, dict.fromkeys((preferred, "triton"))):
             failed = _kernels(backend, which, problem) in _failed and not getattr(problem, "dropout_p", 0)
-            if not failed and _serves(backend, which, problem, deterministic) and not backend.outrun(problem, which):
+            if not failed and _serves(backend, which, problem) and not backend.outrun(problem, which):
                 yield backend
     yield registry.DECLARED["eager"]
 
 
-def _serves(backend: Backend, which: Pass, problem: AnyProblem, deterministic: bool) -> bool:
+def _serves(backend: Backend, which: Pass, problem: AnyProblem) -> bool:
     try:
-        return _refusal(backend, which, problem, deterministic) is None
+        return _refusal(backend, which, problem) is None
     except BrokenError as error:
         _warn(backend, error)
     except UnusableError:
@@ -77,14 +72,14 @@ def _serves(backend: Backend, which: Pass, problem: AnyProblem, deterministic: b
     return False
 
 
-def _refusal(backend: Backend, which: Pass, problem: Any, deterministic: bool) -> str | None:
+def _refusal(backend: Backend, which: Pass, problem: Any) -> str | None:
     registry.require(backend)
     if backend.architectures is not None and (reason := device.current().refusal(problem.q)):
         return reason
     if reason := backend.refusal(problem, which):
         return reason
     any_order = which == "backward" and not backend.repeatable(problem)
-    if any_order and (deterministic or recording.setting(torch._C._get_deterministic_algorithms)):
+    if any_order and (problem.deterministic or recording.setting(torch._C._get_deterministic_algorithms)):
         return "it sums this call's dQ in no fixed order, and deterministic algorithms were asked for"
     return None
 

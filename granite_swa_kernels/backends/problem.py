@@ -38,6 +38,8 @@ class Problem(NamedTuple):
     scale: float
     dropout_p: float
     softcap: float | None
+    has_dlse: bool = False  # whether the backward pass is given a gradient of the LSE
+    deterministic: bool = False  # whether its results must repeat to the bit, whatever torch's own setting
 
     @property
     def packed(self) -> bool:

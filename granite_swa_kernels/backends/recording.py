@@ -296,6 +296,13 @@ def step(function: Callable[..., Any], *arguments: Any) -> None:
         recording.steps.append((f"{{}}({', '.join(['{}'] * len(arguments))})", (function, *arguments)))
 
 
+def contiguous(x: Tensor | None) -> Any:
+    """Also aligned: Triton would compile again for a slice that starts at an odd address."""
+    if x is None or (x.is_contiguous() and not x.data_ptr() % 16):
+        return x
+    return x.new_empty(x.shape).copy_(x)
+
+
 def keep_alive(x: Any) -> None:
     """For as long as the plan lives."""
     _current.get().constant(x)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from . import cuda, device, eager, hopper, triton
+from . import cuda, device, eager, hopper, torch, triton
 from .declaration import CLASSES, Backend, Pass, UnusableError
 
-DECLARED: dict[str, Backend] = {x.BACKEND.name: x.BACKEND for x in (eager, triton, hopper, cuda)}
+DECLARED: dict[str, Backend] = {x.BACKEND.name: x.BACKEND for x in (eager, triton, hopper, cuda, torch)}
 
 
 def names(which: Pass) -> tuple[str, ...]:
@@ -43,7 +43,7 @@ def choices(name: str, capability: int) -> dict[str, list[Any]]:
     """The values that each key of a class's entry may take, as a table spells them."""
     kind, found = CLASSES[name], dict[str, list[Any]]()
     for backend in DECLARED.values():
-        if capability in (backend.architectures or ()) and backend.tuned_for(kind):
+        if backend.tuned_for(kind) and (backend.architectures is None or capability in backend.architectures):
             for which in backend.passes:
                 if which in ("forward", "backward") or (which, kind.work) == ("kvcache", "decode"):
                     found.setdefault(which, []).append(backend.name)

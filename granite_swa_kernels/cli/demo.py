@@ -16,7 +16,7 @@ from ..backends.problem import UNBOUNDED
 from ..hf import NAME, GraniteSWAConfig, GraniteSWAForCausalLM, enable
 from ..ops import attention as ops
 from ..ops import kvcache
-from ..ops.arguments import Attention, KVCache
+from ..ops.arguments import Attention, AttentionBackward, KVCache
 from ..ops.cache_checks import checked_cache_problem
 from ..ops.checks import checked_problem
 from .info import default_device, describe_device
@@ -46,7 +46,7 @@ class BackendLog(TorchDispatchMode):
         if func is ops.attention:
             self._note("forward", Attention(*args))
         elif func is ops.attention_backward:
-            self._note("backward", Attention(*args[4:]))
+            self._note("backward", AttentionBackward(*args))
         elif func in (kvcache.attention_with_kvcache, kvcache.read_kvcache):
             self._note("kvcache", KVCache(*args))
         return results

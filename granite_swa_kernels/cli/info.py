@@ -54,7 +54,7 @@ def _extension() -> str:
 def _fault(name: str) -> str | None:
     """Runs a window and a full layer of the 2b model. Only that shows whether the kernels compile."""
     backend = registry.DECLARED[name]
-    where = "cpu" if backend.architectures is None else device.current().memory
+    where = default_device() if backend.architectures is None else device.current().memory
     q, k = (torch.zeros(1, 200, heads, 128, dtype=torch.float16, device=where) for heads in (20, 4))
     try:
         if "kvcache" in backend.passes:

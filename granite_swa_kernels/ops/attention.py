@@ -55,7 +55,7 @@ def _backward(a: Any) -> tuple[Tensor, ...]:
     if _is_empty(problem):
         step(_fill_gradients, a.sinks, a.lse, a.dlse, grads)
     else:
-        dispatch.run("backward", problem, a.backend, a.out, a.lse, a.dout, a.dlse, grads, deterministic=a.deterministic)
+        dispatch.run("backward", problem, a.backend, a.out, a.lse, a.dout, a.dlse, grads)
     return tuple(grads)
 
 

@@ -45,6 +45,7 @@ def checked_problem(a: Attention) -> Problem:
         a,
         seed=a.seed if a.dropout_p else None,
         q_offset=k.shape[-3] - q.shape[-3] if a.q_offset is None else a.q_offset,
+        has_dlse=getattr(a, "dlse", None) is not None,
         **checked_scoring(a),
     )
     return problem

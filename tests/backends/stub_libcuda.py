@@ -20,7 +20,7 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 
 from granite_swa_kernels import apply_rope, attention, attention_varlen, attention_with_kvcache
-from granite_swa_kernels.backends import dispatch, recording
+from granite_swa_kernels.backends import device, recording
 from granite_swa_kernels.backends.common import launching
 from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_with_kvcache
 
@@ -61,7 +61,7 @@ def install(folder):
     vars(driver).update(get_current_device=int, get_current_stream=abs, get_device_capability=lambda _: (9, 0))
     driver.get_active_torch_device = lambda: torch.device("cpu")
     triton.runtime.driver.set_active(driver)
-    dispatch.on_gpu, sys.modules["granite_swa_kernels._C"] = lambda x: True, None
+    device.on_gpu, sys.modules["granite_swa_kernels._C"] = lambda x: True, None
     return stub
 
 

@@ -100,7 +100,7 @@ def test_without_a_c_compiler_a_gpu_says_why_it_runs_eager(monkeypatch, runner):
     driver = pytest.importorskip("triton").runtime.driver
     monkeypatch.setattr(type(driver), "active", property(lambda self: fail()))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(dispatch, "on_gpu", lambda x: True)
+    monkeypatch.setattr("granite_swa_kernels.backends.device.on_gpu", lambda x: True)
     monkeypatch.setattr(dispatch, "_warned", set())
     with pytest.warns(UserWarning, match="in place of triton: .*Failed to find C compiler.* Install") as warned:
         random_call("cpu", torch.float32, (1, 9), dim=8).verify("auto")

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 LAYOUTS = ["dense", "masked", "packed"]
 
 
-@pytest.fixture(params=["auto", *(name for name in registry.BACKENDS if name != "eager")])
+@pytest.fixture(params=["auto", "triton", "hopper"])
 def gpu_backend(request):
     if request.param != "auto" and (reason := registry.unavailable(request.param)):
         pytest.skip(f"{request.param}: {reason}")
@@ -75,8 +75,8 @@ def test_results_larger_than_32_bit_offsets(device):
         x = getattr(end, name)
         whole[name] = x.new_zeros(1, tokens, *x.shape[2:])
         whole[name][:, -x.shape[1] :] = x
-    for backend in registry.BACKENDS:
-        if backend != "eager" and not registry.unavailable(backend):
+    for backend in ("triton", "hopper"):
+        if not registry.unavailable(backend):
             results = end.replace(**whole).run(backend)
             ends = {name: results[name][:, -200:].clone() for name in ("out", "dq")}
             ends |= {name: results[name][:, -327:].clone() for name in ("dk", "dv")}

@@ -183,10 +183,10 @@ def test_splits_of_unequal_weight_beyond_one_round_of_the_merge(cache_backend, d
 def test_the_sink_gradient_sums_more_rows_than_one_round_holds(kernels, device):
     from granite_swa_kernels.backends.common.arguments import empty_statistics, launch_sink_gradient
 
-    q, sinks = torch.zeros(8, device=device).expand(3, 12_001, 2, 8), torch.randn(2, device=device)
-    stats, dsinks = empty_statistics(torch.empty(3, 2, 12_001, device=device)).uniform_(), torch.empty_like(sinks)
-    arguments = namedtuple("Arguments", "q sinks stats dsinks")(q, sinks, stats, dsinks)
-    record(lambda a: launch_sink_gradient(a, a.stats, a.dsinks), arguments)(arguments)
+    lse, sinks = torch.empty(3, 2, 12_001, device=device), torch.randn(2, device=device)
+    stats, dsinks = empty_statistics(lse).uniform_(), torch.empty_like(sinks)
+    arguments = namedtuple("Arguments", "lse sinks stats dsinks")(lse, sinks, stats, dsinks)
+    record(lambda a: launch_sink_gradient(a.sinks, a.lse, a.stats, a.dsinks), arguments)(arguments)
     lse, delta = stats[:, :, :12_001].double().unbind(-1)
     expected = -(sinks[:, None].exp() / lse.exp2() * delta).sum((0, 2))
     torch.testing.assert_close(dsinks, expected.float(), atol=0, rtol=1e-5)

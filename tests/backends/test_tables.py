@@ -36,14 +36,19 @@ def test_every_entry_compiles_and_fits(capability, runner):
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
-def test_auto_takes_other_backends_only_from_a_measured_table(capability):
+def test_auto_takes_hand_synchronised_kernels_only_from_a_measured_table(capability):
     measured = tables.SHIPPED / f"sm_{capability}.json"
     for name, entry in tables.shipped(capability).items():
         for which in entry.keys() & {"forward", "backward", "kvcache"}:
             assert entry[which] in choices(name, capability)[which]
-            if entry[which] != "triton":
+            if entry[which] not in ("triton", "torch"):
                 assert "NVIDIA" in json.loads(measured.read_text())["device"]
                 assert files.read(measured)[name][which] == entry[which]
+
+
+def test_tune_is_offered_the_default_tiles_of_training():
+    for name in (f"{work}/d{dim}/16bit" for work in ("window", "full") for dim in (64, 128)):
+        assert all(value in choices(name, 80)[key] for key, value in tables.shipped(80)[name].items())
 
 
 def test_all_that_the_released_tune_could_save_is_still_offered():

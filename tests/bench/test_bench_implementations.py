@@ -8,7 +8,7 @@ import torch
 from bench import check, memory, rope
 from bench.attention import AttentionWork
 from bench.cases import Case, Unsupported
-from bench.implementations import IMPLEMENTATIONS, Implementation, cudnn_graphs, fold, libraries
+from bench.implementations import IMPLEMENTATIONS, Implementation, cudnn_graphs, libraries
 from bench.libraries import LibraryWork
 from bench.model import ModelWork
 from granite_swa_kernels import apply_rope
@@ -123,19 +123,6 @@ def test_rope_rows(pass_, monkeypatch):
     assert not torch.allclose(layers[0], libraries.ours(work.case, "auto")(*work.inputs), atol=1e-2)
     monkeypatch.setattr(rope, "apply_rope", lambda q, k, cos, sin: apply_rope(q, k, cos, -sin))
     assert [measure(work, name, pass_)["status"] for name in ("auto", "by-name")] == ["wrong", "ok"]
-
-
-def test_fold_kernels_match_torch(kernels, device, half):
-    from bench.implementations import fold_kernels
-
-    out, dout = torch.randn(2, 2, 45, 3, 64, dtype=half)
-    lse, sinks = 3 * torch.randn(2, 45, 3).transpose(1, 2), torch.tensor([-1.0, 0.5, 4.0])
-    copies = [x.to(device, copy=True) for x in (out, lse, sinks)]
-    fold.fold(out, lse, sinks)
-    fold_kernels.fold(*copies)
-    torch.testing.assert_close([x.cpu() for x in copies], [out, lse, sinks])
-    found = fold_kernels.sink_gradient(*(x.to(device) for x in (out, dout, lse, sinks)))
-    torch.testing.assert_close(found.cpu(), fold.sink_gradient(out, dout, lse, sinks))
 
 
 @pytest.mark.parametrize("layout", ["dense", "packed"])

@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 
+from granite_swa_kernels import oracle
 from granite_swa_kernels.backends import device, registry, tables
 from granite_swa_kernels.backends.registry import choices
 from granite_swa_kernels.backends.tables import files
@@ -66,8 +67,8 @@ def test_search_takes_the_fastest_that_is_right(capsys):
     wrong, best = choices(WINDOW, 90)["triton.forward"][1:3]
 
     def microseconds(task):
-        if task.backend == "hopper":
-            return 5.0 if task.which == "backward" else 50.0
+        if task.backend != "triton":
+            return 5.0 if task.backend == "hopper" and task.which == "backward" else 50.0
         if task.entry["triton.forward"] == wrong:
             return Failure("out is wrong")
         return 10.0 if task.entry["triton.forward"] == best else 20.0
@@ -78,9 +79,26 @@ def test_search_takes_the_fastest_that_is_right(capsys):
 
 
 def test_search_turns_off_a_backend_that_fails():
-    entry = winners(lambda task: Failure("hang") if task.backend == "hopper" else 1.0)[WINDOW]
+    entry = winners(lambda task: Failure("hang") if task.backend != "triton" else 1.0)[WINDOW]
     assert entry["forward"] == entry["backward"] == "triton"
     assert not any(key.startswith("hopper.") for key in entry)
+
+
+def test_search_times_torch_beside_ours():
+    entry = winners(lambda task: 1.0 if (task.backend, task.which) == ("torch", "backward") else 2.0, name=FULL)[FULL]
+    assert entry["backward"] == "torch"
+
+
+@pytest.mark.parametrize("which", ["forward", "backward"])
+def test_a_trial_of_torch_skips_the_layouts_that_it_refuses(which, kernels, runner, monkeypatch):
+    if runner == "interpreter":
+        pytest.skip("trials run in bfloat16")
+    monkeypatch.setitem(trial.CHECKED, "full", (1, 70, 70))
+    monkeypatch.setitem(trial.TIMED, "full", (1, 70, 70))
+    checked, check = [], oracle.check
+    monkeypatch.setattr(oracle, "check", lambda *x, **y: checked.append("cu_seqlens_q" in y) or check(*x, **y))
+    trial.measure(trial.Trial(FULL, "torch", which, tables.table(device.current().capability)[FULL]))
+    assert checked == [False, True]
 
 
 @pytest.mark.parametrize(("result", "winner"), [(1.0, "cuda"), (3.0, "triton"), (Failure("not built"), "triton")])
@@ -131,7 +149,7 @@ def test_a_table_saved_by_another_editor_still_opens(tuned):
         (lambda text: text.replace('"format": 1', '"format": 2'), "format 2"),
         (lambda text: text.replace('"triton": "3', '"triton": "2'), "Triton 2"),
         (lambda text: text.replace('"capability": 90', '"capability": 80'), "sm_80"),
-        (lambda text: text.replace('"ROWS": 64', '"ROWS": 63'), "does not offer triton.dq"),
+        (lambda text: text.replace('"ROWS": ', '"ROWS": 9'), "does not offer triton.dq"),
         (lambda text: text.replace('"forward": "triton"', '"forward": "magic"'), "does not offer forward"),
     ],
 )

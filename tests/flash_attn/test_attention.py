@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from granite_swa_kernels import flash_attn, oracle
-from granite_swa_kernels.backends import dispatch
 from granite_swa_kernels.backends.device import Device
 from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_varlen_func
 from granite_swa_kernels.ops import attention
@@ -103,7 +102,7 @@ def test_a_right_side_that_covers_the_keys_is_no_limit(packed):
 
 
 def test_deterministic_needs_no_triton(monkeypatch):
-    monkeypatch.setattr(dispatch, "on_gpu", lambda x: True)
+    monkeypatch.setattr("granite_swa_kernels.backends.device.on_gpu", lambda x: True)
     monkeypatch.setattr("granite_swa_kernels.backends.device.current", lambda: Device(75, 40, "cpu"))
     call = random_call("cpu", torch.float32, (1, 12), dim=8)
     check(run(call, deterministic=True), call)

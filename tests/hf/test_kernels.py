@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from granite_swa_kernels import apply_rope, attention, attention_varlen, attention_with_kvcache, hf
-from granite_swa_kernels.backends import registry
 from granite_swa_kernels.hf import layer, modules
 
 from .test_generation import CACHES
 from .tiny import CACHE, DEVICE, gradients, tokens, twins
 
-KERNELS = pytest.mark.parametrize("backend", [name for name in registry.BACKENDS if name != "eager"], indirect=True)
+KERNELS = pytest.mark.parametrize("backend", ["triton", "hopper"], indirect=True)
 LENGTH = 150
 SLOTS = torch.arange(LENGTH, device=DEVICE)[None]
 HOLES = torch.cat([SLOTS >= 9, (SLOTS % 50 != 7) & (SLOTS < 140)])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..problem import Problem
+from ..recording import contiguous
 from .launching import launch
 from .reductions import mask_spans, sink_gradient
 from .visibility import Batching, Sizes
@@ -32,13 +33,6 @@ def view(x: Tensor, step: int = 8, most: int = MAX_TOKEN_STRIDE) -> View:
     if dim != 1 or (stride | token | head) % step or x.data_ptr() % 16 or token >= most:
         return view(x.new_empty(x.shape).copy_(x), step, most)
     return View(x, stride, token, head)
-
-
-def contiguous(x: Tensor | None) -> Any:
-    """Also aligned: Triton would compile again for a slice that starts at an odd address."""
-    if x is None or (x.is_contiguous() and not x.data_ptr() % 16):
-        return x
-    return x.new_empty(x.shape).copy_(x)
 
 
 def matrix_strides(x: Tensor) -> tuple[int, int]:
@@ -85,16 +79,7 @@ def empty_statistics(lse: Tensor) -> Tensor:
     return lse.new_empty(*batch_heads, q_len + q_len % 2, 2)
 
 
-def launch_sink_gradient(problem: Problem, stats: Tensor, dsinks: Tensor) -> None:
-    if problem.sinks is not None:
-        q_len, heads, _ = problem.q.shape[-3:]
-        launch(
-            sink_gradient,
-            heads,
-            contiguous(problem.sinks),
-            stats,
-            dsinks,
-            math.prod(problem.q.shape[:-2]),
-            q_len,
-            num_warps=32,
-        )
+def launch_sink_gradient(sinks: Tensor | None, lse: Tensor, stats: Tensor, dsinks: Tensor) -> None:
+    if sinks is not None:
+        *batch, heads, q_len = lse.shape
+        launch(sink_gradient, heads, contiguous(sinks), stats, dsinks, math.prod(batch) * q_len, q_len, num_warps=32)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..problem import Gradients, Problem
 from .blocks import Band
 from .masks import bias, cleared
+from .sinks import sink_gradient
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -72,15 +73,14 @@ def forward(problem: Problem, block: Whole, out: Tensor, lse: Tensor) -> None:
 
 def backward(problem: Problem, block: Whole, out: Tensor, lse: Tensor, dout: Tensor, grads: Gradients) -> None:
     """Given an `out` and an LSE that include the sink, the kernel's gradients do too."""
-    out, dout = _rows(problem, out, lse.dtype), _rows(problem, dout, lse.dtype)
-    inputs = *_inputs(problem, block, lse.dtype), out, lse.reshape(out.shape[:3])
-    dq, dk, dv = _backward(dout, *inputs, 0.0, False, **_options(problem, block, lse.dtype))
+    out_rows, dout_rows = _rows(problem, out, lse.dtype), _rows(problem, dout, lse.dtype)
+    inputs = *_inputs(problem, block, lse.dtype), out_rows, lse.reshape(out_rows.shape[:3])
+    dq, dk, dv = _backward(dout_rows, *inputs, 0.0, False, **_options(problem, block, lse.dtype))
     torch.mul(dq.unflatten(2, (problem.group, -1)), problem.scale, out=_by_group(problem, grads.dq))
     for gradient, seen in ((grads.dk, dk), (grads.dv, dv)):
         gradient.zero_()[:, block.keys] = seen.transpose(1, 2)
     if problem.sinks is not None:
-        delta = (out * dout).sum(3).reshape(lse.shape)
-        grads.dsinks.copy_((problem.sinks.to(lse.dtype)[:, None] - lse).exp_().mul_(delta).sum((0, 2)).neg_())
+        sink_gradient(out, lse, dout, problem.sinks, grads.dsinks)
 
 
 def _by_group(problem: Problem, x: Tensor) -> Tensor:

@@ -9,12 +9,12 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .. import device, tables
-from ..common import arguments
+from ..common import arguments, rows
 from ..common.arguments import View, contiguous, tile_count, view
 from ..common.launching import launch
 from ..problem import NARROW, Gradients, Problem
 from ..recording import each_call, fixed, step
-from .dq_sum import BLOCK, begin_dq, end_dq
+from .dq_sum import end_dq
 from .full_backward import full_backward
 from .full_forward import full_forward
 from .options import FULL_BACKWARD, FULL_FORWARD, WINDOW_BACKWARD, WINDOW_FORWARD
@@ -57,7 +57,7 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Ten
         _window_backward(problem, contiguous(lse), view(dout), contiguous(dlse), stats, grads)
     else:
         _full_backward(problem, view(out), contiguous(lse), view(dout), contiguous(dlse), stats, grads)
-    arguments.launch_sink_gradient(problem, stats, grads.dsinks)
+    arguments.launch_sink_gradient(problem.sinks, lse, stats, grads.dsinks)
 
 
 def _window_backward(
@@ -84,8 +84,8 @@ def _full_backward(
     sizes, options = arguments.sizes(problem), tables.options(FULL_BACKWARD, problem, "full")._asdict()
     heads, dim = problem.q.shape[-2:]
     dq_sum = lse.new_empty(*lse.shape, dim)
-    blocks = lse.numel() // sizes.q_len * -(-sizes.q_len // BLOCK.value)
-    launch(begin_dq, blocks, out, dout, lse, dlse, stats, dq_sum, heads, sizes.q_len, dim)
+    blocks = rows.blocks(lse)
+    launch(rows.row_statistics, blocks, out, dout, lse, dlse, stats, dq_sum, heads, sizes.q_len, dim)
 
     # The first tile of keys takes twice the mean time. With few tiles for each SM, the query heads get a block each.
     key_tiles = tile_count(problem, sizes.batch, sizes.k_len, 128)

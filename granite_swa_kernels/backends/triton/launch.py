@@ -46,7 +46,7 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Ten
     tiles = tables.options(options.DKV, problem)
     blocks = tile_count(problem, sizes.batch, sizes.k_len, tiles.KEYS) * sizes.heads
     launch(backward_keys, blocks, q, k, v, do, dk, dv, stats, *shared, **spelled(tiles))
-    arguments.launch_sink_gradient(problem, stats, grads.dsinks)
+    arguments.launch_sink_gradient(problem.sinks, lse, stats, grads.dsinks)
 
 
 def kvcache(problem: CacheProblem, out: Tensor, lse: Tensor) -> None:

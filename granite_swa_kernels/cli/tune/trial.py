@@ -1,5 +1,6 @@
 """Runs one pass of one backend with given options. Only worker processes call these functions."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 from ... import oracle
 from ...backends import device, plans, tables
 from ...backends.declaration import Pass
+from ...backends.dispatch import RefusedError
 from ...backends.problem import Gradients
 from ...backends.tables.files import Entry
 from ...ops.arguments import Attention
@@ -37,7 +39,8 @@ def warm(trial: Trial) -> None:
     """Puts the trial's kernels in Triton's cache on disk."""
     _prepare(trial, CHECKED)[0]()
     for layout in _layouts(trial) if trial.varied is None else ():
-        _prepare(trial, CHECKED, **layout)[0]()
+        with contextlib.suppress(RefusedError):
+            _prepare(trial, CHECKED, **layout)[0]()
     if torch.cuda.is_available():
         torch.cuda.synchronize()  # so that a fault or a hang counts against this trial
 
@@ -51,9 +54,10 @@ def measure(trial: Trial) -> float:
     check()
     if trial.varied is None:  # `auto` will send these to the backend too, and they take other paths through it
         for layout in _layouts(trial):
-            call, check = _prepare(trial, CHECKED, **layout)
-            call()
-            check()
+            with contextlib.suppress(RefusedError):  # unless it refuses them
+                call, check = _prepare(trial, CHECKED, **layout)
+                call()
+                check()
     call = _prepare(trial, TIMED)[0]
     quartiles = triton.runtime.driver.active.get_benchmarker()(call, quantiles=[0.25, 0.5, 0.75], warmup=5, rep=20)
     return 1e3 * float(quartiles[1])
