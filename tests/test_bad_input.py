@@ -46,7 +46,13 @@ NOT_DENSE = [K.to_sparse(), torch.nested.as_nested_tensor(K, layout=torch.jagged
 # These are ignored, or only asked whether they are true.
 FREE = "max_seqlen_.|return_.*|deterministic|rotary_interleaved"
 # What the messages call an argument, where that is not its name.
-NAMES = {"learnable_sink": "sinks", "softmax_scale": "scale", "q_offsets": "q_offset", "lengths": "cache_seqlens"}
+NAMES = {
+    "learnable_sink": "sinks",
+    "s_aux": "sinks",
+    "softmax_scale": "scale",
+    "q_offsets": "q_offset",
+    "lengths": "cache_seqlens",
+}
 
 
 def assert_refused(function, arguments, pattern):

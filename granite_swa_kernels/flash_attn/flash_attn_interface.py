@@ -31,6 +31,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     *,
     learnable_sink: Tensor | None = None,
+    s_aux: Tensor | None = None,
 ) -> Any:
     """Attention over q `[B, Sq, Hq, D]` and k, v `[B, Sk, Hkv, D]`. Query `i` sits at key `i + Sk - Sq`.
 
@@ -42,9 +43,10 @@ def flash_attn_func(
         deterministic: Makes the gradients bitwise repeatable.
         return_attn_probs: Return `(out, lse, an empty tensor)`. It cannot be combined with dropout.
         learnable_sink: `[Hq]`, the `sinks` of `attention`.
+        s_aux: The same, as vLLM's and transformers' builds of flash-attn call it.
     """
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _attend(q, k, v, learnable_sink, None, None, None, *options)
+    return _attend(q, k, v, _sinks(learnable_sink, s_aux), None, None, None, *options)
 
 
 def flash_attn_varlen_func(
@@ -66,13 +68,37 @@ def flash_attn_varlen_func(
     block_table: None = None,
     *,
     learnable_sink: Tensor | None = None,
+    s_aux: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` over sequences packed as for `attention_varlen`. `block_table` must be None."""
     if block_table is not None:
         raise NotImplementedError("granite_swa_kernels.flash_attn does not support block_table")
     cu_q, cu_k = tensor("cu_seqlens_q", cu_seqlens_q), tensor("cu_seqlens_k", cu_seqlens_k)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _attend(q, k, v, learnable_sink, cu_q, cu_k, max_seqlen_k, *options)
+    return _attend(q, k, v, _sinks(learnable_sink, s_aux), cu_q, cu_k, max_seqlen_k, *options)
+
+
+def flash_attn_qkvpacked_func(qkv: Tensor, *options: Any, **keywords: Any) -> Any:
+    """`flash_attn_func` on `[B, S, 3, H, D]`. The other arguments are those from its `dropout_p` on."""
+    return flash_attn_func(*_unpacked("qkv", qkv, 5), *options, **keywords)
+
+
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *options: Any, **keywords: Any) -> Any:
+    """`flash_attn_func` with k and v as `[B, Sk, 2, Hkv, D]`."""
+    return flash_attn_func(q, *_unpacked("kv", kv, 5), *options, **keywords)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *options: Any, **keywords: Any
+) -> Any:
+    """`flash_attn_varlen_func` on `[total, 3, H, D]`."""
+    q, k, v = _unpacked("qkv", qkv, 4)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options, **keywords)
+
+
+def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *options: Any, **keywords: Any) -> Any:
+    """`flash_attn_varlen_func` with k and v as `[total_k, 2, Hkv, D]`."""
+    return flash_attn_varlen_func(q, *_unpacked("kv", kv, 4), *options, **keywords)
 
 
 def flash_attn_with_kvcache(
@@ -97,6 +123,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     *,
     learnable_sink: Tensor | None = None,
+    s_aux: Tensor | None = None,
 ) -> Any:
     """Appends k and v to the caches in place, and attends as `flash_attn_func` does. The result has no gradient.
 
@@ -147,7 +174,7 @@ def flash_attn_with_kvcache(
             local = right is not None or (left is not None and left < slots)  # a wider window counts as none
             q = _rotated(q, rotary_cos, rotary_sin, start, int(local), rotary_interleaved)
             k = _rotated(k, rotary_cos, rotary_sin, start, 1, rotary_interleaved)
-        tensors = q, k_cache, v_cache, lengths, learnable_sink, k, v, table, key_mask, None, None
+        tensors = q, k_cache, v_cache, lengths, _sinks(learnable_sink, s_aux), k, v, table, key_mask, None, None
         out, lse = kvcache.attend(KVCache(*tensors, length, False, left, right, scale, cap, num_splits or None, "auto"))
     return (out, _marked(lse)) if return_softmax_lse else out
 
@@ -214,6 +241,20 @@ def _attend(
     if padding:
         out = out[..., :-padding]
     return (out, _marked(lse), out.new_empty(0)) if return_attn_probs else out
+
+
+def _unpacked(name: str, x: Tensor, dimensions: int) -> Any:
+    """Views, which the kernels read in place. `name` has a letter for each."""
+    if tensor(name, x).ndim != dimensions or x.shape[-3] != len(name):
+        tokens = "batch, tokens" if dimensions == 5 else "tokens"
+        raise ValueError(f"{name} must be [{tokens}, {len(name)}, heads, head dim], got shape {list(x.shape)}")
+    return x.unbind(-3)
+
+
+def _sinks(learnable_sink: Tensor | None, s_aux: Tensor | None) -> Tensor | None:
+    if s_aux is not None and learnable_sink is not None:
+        raise ValueError("learnable_sink and s_aux are two names for the sinks: pass one")
+    return learnable_sink if s_aux is None else s_aux
 
 
 def _marked(lse: Tensor) -> Tensor:

@@ -180,10 +180,10 @@ def installed():
     return library
 
 
-@pytest.mark.parametrize("name", flash_attn.__all__)
+@pytest.mark.parametrize("name", [name for name in flash_attn.__all__ if "packed" not in name])
 def test_the_signatures_are_flash_attns(name, installed):
     ours, theirs = (inspect.signature(getattr(x, name)).parameters.values() for x in (flash_attn, installed))
-    assert [(x.name, x.default) for x in ours] == [*((x.name, x.default) for x in theirs), ("learnable_sink", None)]
+    assert [(x.name, x.default) for x in ours if x.kind != x.KEYWORD_ONLY] == [(x.name, x.default) for x in theirs]
 
 
 def assert_agree(results, theirs):
