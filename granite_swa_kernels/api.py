@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from .backends.problem import UNBOUNDED
 from .ops import attention as attention_op
 from .ops import kvcache, merge, rope
-from .ops.arguments import Attention, KVCache, Rope
+from .ops.arguments import Attention, KVCache, KVCacheOut, Rope
 from .ops.values import flag, integer, number, require_tensors, tensor
 
 
@@ -47,6 +47,8 @@ class _CacheOptions(TypedDict, total=False):
     v_scale: Tensor | float | None
     num_splits: int | None
     backend: str
+    cu_seqlens_q: Tensor | None
+    out: Tensor | None
 
 
 # fmt: off
@@ -200,13 +202,15 @@ def attention_with_kvcache(
     num_splits: int | None = None,
     return_lse: bool = False,
     backend: str = "auto",
+    cu_seqlens_q: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Appends `k` and `v` to a cache in place, and attends causally over it. The last query sits at the last token.
 
     It has no gradient.
 
     Args:
-        q: `[B, Sq, Hq, D]`.
+        q: `[B, Sq, Hq, D]`, or `[total_q, Hq, D]` with `cu_seqlens_q`.
         k_cache: `[B, slots, Hkv, D]`, or `[pages, page_size, Hkv, D]` with `block_table`. It has q's dtype, or
             `float8_e4m3fn`.
         v_cache: Likewise, with head dim `Dv`.
@@ -224,6 +228,10 @@ def attention_with_kvcache(
             Defaults to 1.
         v_scale: Likewise.
         num_splits: How many blocks share a sequence's keys. The default fills the GPU.
+        cu_seqlens_q: `[B + 1]`, int32 or int64, on q's device. Sequence `b` has the rows from entry `b` up to entry
+            `b + 1` of q, k, v and the result, which then have no batch axis. `lse` is `[Hq, total_q]`. Rows in no
+            sequence see no key. A sequence without rows is ignored, whatever its length and pages.
+        out: Receives the result, and is returned. It may have any strides, and must not overlap an input.
 
     The other arguments and the results are those of `attention`.
     """
@@ -233,8 +241,9 @@ def attention_with_kvcache(
     if k_scale is not None or v_scale is not None:
         k_scale, v_scale = _cache_scale("k_scale", k_scale, q), _cache_scale("v_scale", v_scale, q)
     tensors = q, k_cache, v_cache, lengths, sinks, k, v, block_table, key_mask, k_scale, v_scale
-    results = kvcache.attend(
-        KVCache(*tensors, length, ring, *_reach(window, True), scale, softcap, num_splits, backend)
+    arguments = *tensors, length, ring, *_reach(window, True), scale, softcap, num_splits, backend, cu_seqlens_q
+    results: tuple[Tensor, Tensor] = (
+        kvcache.attend(KVCache(*arguments)) if out is None else (out, kvcache.attend(KVCacheOut(out, *arguments)))
     )
     return results if return_lse else results[0]
 

@@ -4,6 +4,8 @@ import dataclasses
 import math
 
 import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from granite_swa_kernels import attention_with_kvcache, oracle
 from tests.support import poisoned_allocations, skip_if_refused
@@ -33,14 +35,18 @@ class CacheCall:
     def check(self, out, lse):
         """The sequences are measured together: one decoded row alone is too small a sample."""
         shared = {name: self.options[name] for name in ("window", "scale", "softcap") if name in self.options}
-        longest = max(len(k) for k, _ in self.histories)
-        k, v = (torch.nn.utils.rnn.pad_sequence(x, batch_first=True) for x in zip(*self.histories, strict=True))
-        key_mask = torch.ones(len(k), longest, dtype=torch.bool, device=k.device)
+        ends = torch.tensor([len(k) for k, _ in self.histories], device=out.device)
+        k, v = (pad_sequence(x, batch_first=True) for x in zip(*self.histories, strict=True))
+        key_mask = ~k.isnan().any((2, 3))  # a test marks the tokens of a missing page so
         if (given := self.options.get("key_mask")) is not None:
-            key_mask[:, : given.shape[1]] = given[:, :longest]
-        key_mask &= ~k.isnan().any((2, 3))  # a test marks the tokens of a missing page so
-        offsets = torch.tensor([len(k) - self.q.shape[1] for k, _ in self.histories], device=k.device)
-        oracle.check({"out": out, "lse": lse}, self.q, k, v, self.sinks, key_mask=key_mask, q_offset=offsets, **shared)
+            key_mask[:, : given.shape[1]] &= given[:, : k.shape[1]]
+        if (cu := self.options.get("cu_seqlens_q")) is None:
+            shared |= {"key_mask": key_mask, "q_offset": ends - self.q.shape[1]}
+        else:  # hidden tokens are left out, so they must precede every query of a full layer
+            key_mask &= torch.arange(k.shape[1], device=out.device) < ends[:, None]
+            k, v = k[key_mask], v[key_mask]
+            shared |= {"cu_seqlens_q": cu, "cu_seqlens_k": F.pad(key_mask.sum(1).cumsum(0), (1, 0))}
+        oracle.check({"out": out, "lse": lse}, self.q, k, v, self.sinks, **shared)
         for cache, expected in zip((self.k_cache, self.v_cache), self.after, strict=True):
             assert torch.equal(bits(cache), bits(expected))
 
@@ -67,11 +73,23 @@ def cache_call(
     heads=(10, 2),
     dim=128,
     v_dim=None,
+    padding=(0, 0),
     **options,
 ):
-    """`new` tokens, by default one for each query, follow `lengths`. Slots that no query may see hold NaN."""
-    new, batch = queries if new is None else new, len(lengths)
-    slots = slots or max(lengths) + new + 3
+    """`new` tokens, by default one for each query, follow `lengths`. Slots that no query may see hold NaN.
+
+    A list of `queries` packs them, with `padding` rows in no sequence before and after.
+    """
+    batch, packed = len(lengths), isinstance(queries, list)
+    counts = queries if packed else [queries] * batch
+    ends = [length + (count if new is None else new) for length, count in zip(lengths, counts, strict=True)]
+    slots = slots or max(ends) + 3
+
+    def joined(parts):
+        return F.pad(torch.cat(parts), (0, 0, 0, 0, *padding), value=math.nan) if packed else torch.stack(parts)
+
+    if packed:
+        options["cu_seqlens_q"] = torch.tensor([padding[0], *counts]).cumsum(0).int()
     page_count = -(-slots // (page_size or slots))
     slots = page_count * (page_size or slots)
     table = torch.arange(batch)[:, None]
@@ -86,7 +104,7 @@ def cache_call(
 
     caches, after, histories = [], [], []
     for name, size in (("k", dim), ("v", v_dim or dim)):
-        x = torch.randn(batch, max(lengths) + new, heads[1], size).to(dtype)
+        x = torch.randn(batch, max(ends), heads[1], size).to(dtype)
         stored = seen = x
         if fp8:
             options[f"{name}_scale"] = scale = 0.01 + 0.03 * torch.rand(batch, heads[1])
@@ -95,19 +113,19 @@ def cache_call(
         cache = torch.full((*shape, size), math.nan).to(stored.dtype)
         for row, length in enumerate(lengths):
             tokens = torch.arange(length)
-            tokens = tokens[tokens > length + new - queries - (options.get("window") or math.inf)]
+            tokens = tokens[tokens > ends[row] - counts[row] - (options.get("window") or math.inf)]
             if "key_mask" in options:
                 tokens = tokens[~torch.isin(tokens, (~options["key_mask"][row]).nonzero())]
             lay_out(cache, row, tokens, stored[row])
         caches.append(cache.to(device, copy=True))
         for row, length in enumerate(lengths):
-            lay_out(cache, row, torch.arange(length, length + new), stored[row])
+            lay_out(cache, row, torch.arange(length, ends[row]), stored[row])
         after.append(cache.to(device))
-        histories.append([seen[row, : length + new].to(device) for row, length in enumerate(lengths)])
-        if new:
-            options[name] = torch.stack([x[row, length : length + new] for row, length in enumerate(lengths)])
+        histories.append([seen[row, :end].to(device) for row, end in enumerate(ends)])
+        if new != 0:
+            options[name] = joined([x[row, length : ends[row]] for row, length in enumerate(lengths)])
     return CacheCall(
-        torch.randn(batch, queries, heads[0], dim).to(device, dtype),
+        joined([torch.randn(count, heads[0], dim) for count in counts]).nan_to_num().to(device, dtype),
         *caches,
         torch.tensor(lengths, dtype=torch.int32, device=device),
         2 + 2 * torch.randn(heads[0], device=device),

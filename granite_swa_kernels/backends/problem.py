@@ -60,18 +60,19 @@ class CacheProblem(NamedTuple):
     """One call on a KV cache, with its arguments checked and its defaults filled in.
 
     A sequence has `lengths[b]` tokens in the cache, or else `length`, and then those of `k` and `v`. Its last query
-    sits at the last of them. Token `t` lives in slot `t % capacity`.
+    sits at the last of them. Token `t` lives in slot `t % capacity`. Packed, it has the same rows of q, k and v.
 
-    The tensors' values are unchecked. A negative length, more tokens than `limit` or a page past the cache's last is
-    an error in a backend that reads it on the host, and makes the sequence's results NaN in one that does not.
+    The tensors' values are unchecked. A negative length, more tokens than `limit`, a visible token that a ring has
+    lost, a page past the cache's last or an entry of `cu_seqlens_q` that is out of order or range is an error in a
+    backend that reads it on the host, and makes the sequence's results NaN in one that does not.
     """
 
-    q: Tensor  # [B, Sq, Hq, D]
+    q: Tensor  # [B, Sq, Hq, D], or packed [total_q, Hq, D]
     k_cache: Tensor  # [B, slots, Hkv, D], or [pages, page_size, Hkv, D]; q's dtype or FP8
     v_cache: Tensor
     lengths: Tensor | None  # 0-d or [B], int32 or int64
     sinks: Tensor | None
-    k: Tensor | None  # [B, Sn, Hkv, D], in q's dtype
+    k: Tensor | None  # [B, Sn, Hkv, D], or packed [total_q, Hkv, D], in q's dtype
     v: Tensor | None
     block_table: Tensor | None  # [B, max_pages]; a negative page is neither seen nor written
     key_mask: Tensor | None  # [B, T] bool, by token; tokens from T on are visible
@@ -85,14 +86,24 @@ class CacheProblem(NamedTuple):
     scale: float
     softcap: float | None
     num_splits: int | None
+    cu_seqlens_q: Tensor | None = None  # [B + 1], int32 or int64
+
+    @property
+    def packed(self) -> bool:
+        return self.cu_seqlens_q is not None
+
+    @property
+    def batch(self) -> int:
+        return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
     @property
     def group(self) -> int:
-        return self.q.shape[2] // self.k_cache.shape[2]
+        return self.q.shape[-2] // self.k_cache.shape[2]
 
     @property
     def new_tokens(self) -> int:
-        return 0 if self.k is None else self.k.shape[1]
+        """Of each sequence or, if packed, of all."""
+        return 0 if self.k is None else self.k.shape[-3]
 
     @property
     def quantised(self) -> bool:
@@ -100,12 +111,20 @@ class CacheProblem(NamedTuple):
 
     def read_lengths(self) -> list[int]:
         """Waits for the device."""
-        return [self.length] * len(self.q) if self.lengths is None else self.lengths.expand(len(self.q)).tolist()
+        return [self.length] * self.batch if self.lengths is None else self.lengths.expand(self.batch).tolist()
 
 
 def check_length(length: int | None, new: int, limit: int) -> None:
     if length is None or length < 0 or length + new > limit:
         raise ValueError(f"cache_seqlens must be from 0 to {limit}, less the {new} new tokens, got {length}")
+
+
+def check_ring(left: int, queries: int, new: int, capacity: int) -> None:
+    if capacity < left + queries - new:
+        raise ValueError(
+            f"with window={left + 1}, {queries} queries and {new} new tokens, "
+            f"a ring needs {left + queries - new} slots, and this one has {capacity}"
+        )
 
 
 class RopeProblem(NamedTuple):
@@ -121,9 +140,12 @@ AnyProblem = Problem | CacheProblem | RopeProblem
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Uninitialised `out` and `lse`, with the shapes, dtypes and strides that every backend returns."""
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), empty_lse(q)
+
+
+def empty_lse(q: Tensor) -> Tensor:
     *batch, tokens, heads, _ = q.shape
-    lse_dtype = torch.promote_types(q.dtype, torch.float32)
-    return q.new_empty(*batch, tokens, heads, v.shape[-1]), q.new_empty(*batch, heads, tokens, dtype=lse_dtype)
+    return q.new_empty(*batch, heads, tokens, dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 class Gradients(NamedTuple):

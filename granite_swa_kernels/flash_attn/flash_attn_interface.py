@@ -11,7 +11,7 @@ from torch import Tensor
 from ..api import apply_rope
 from ..ops import attention, kvcache
 from ..ops.arguments import Attention, KVCache
-from ..ops.checks import FLOATS, INTEGERS, check_heads, check_tensor
+from ..ops.checks import FLOATS, INTEGERS, check_cu_seqlens_q, check_heads, check_tensor
 from ..ops.values import integer, number, require_tensors, tensor
 
 WindowSize = Sequence[int | Tensor | None] | Tensor
@@ -65,17 +65,41 @@ def flash_attn_varlen_func(
     alibi_slopes: None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-    block_table: None = None,
+    block_table: Tensor | None = None,
     *,
     learnable_sink: Tensor | None = None,
     s_aux: Tensor | None = None,
+    seqused_k: Tensor | None = None,
 ) -> Any:
-    """`flash_attn_func` over sequences packed as for `attention_varlen`. `block_table` must be None."""
+    """`flash_attn_func` over sequences packed as for `attention_varlen`.
+
+    Args:
+        block_table: `[N, max_pages]`. k and v are then paged as for `attention_with_kvcache`, `cu_seqlens_k` gives only
+            each sequence's length, and there is no gradient.
+        seqused_k: `[N]`, how many of its keys each sequence uses. With `block_table`, `cu_seqlens_k` may then be None.
+    """
+    cu_q, cu_k, sinks = tensor("cu_seqlens_q", cu_seqlens_q), cu_seqlens_k, _sinks(learnable_sink, s_aux)
+    if seqused_k is not None or block_table is not None:
+        check_cu_seqlens_q(cu_q, cu_q.device)
+        if seqused_k is not None:
+            check_tensor("seqused_k", tensor("seqused_k", seqused_k), INTEGERS, cu_q.device, ((cu_q.shape[0] - 1,),))
+        if seqused_k is None or block_table is None:
+            check_tensor("cu_seqlens_k", tensor("cu_seqlens_k", cu_k), INTEGERS, cu_q.device, (cu_q.shape,))
     if block_table is not None:
-        raise NotImplementedError("granite_swa_kernels.flash_attn does not support block_table")
-    cu_q, cu_k = tensor("cu_seqlens_q", cu_seqlens_q), tensor("cu_seqlens_k", cu_seqlens_k)
+        if dropout_p:
+            raise NotImplementedError("granite_swa_kernels.flash_attn does not support dropout with block_table")
+        if tensor("k", k).ndim != 4:
+            raise ValueError(f"with block_table, k must be [pages, page size, heads, head dim], got {list(k.shape)}")
+        scoring = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes, max_seqlen_k)
+        tensors = q, k, v, cu_k.diff() if seqused_k is None else seqused_k, sinks, None, None, block_table
+        out, lse = kvcache.attend(KVCache(*tensors, None, None, None, None, False, *scoring, None, "auto", cu_q))
+        return (out, _marked(lse), out.new_empty(0)) if return_attn_probs else out
+    if seqused_k is not None:  # the unused keys become sequences without queries
+        ends = torch.minimum(cu_k[:-1] + F.relu(seqused_k.long()), cu_k[1:])
+        cu_k = torch.cat([cu_k[:1], torch.stack([ends, cu_k[1:]], 1).flatten()])
+        cu_q = cu_q.repeat_interleave(2)[1:]
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _attend(q, k, v, _sinks(learnable_sink, s_aux), cu_q, cu_k, max_seqlen_k, *options)
+    return _attend(q, k, v, sinks, cu_q, tensor("cu_seqlens_k", cu_k), max_seqlen_k, *options)
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *options: Any, **keywords: Any) -> Any:

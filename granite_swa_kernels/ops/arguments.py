@@ -65,6 +65,10 @@ class KVCache(NamedTuple):
     softcap: float | None
     num_splits: int | None
     backend: str
+    cu_seqlens_q: Tensor | None = None
+
+
+KVCacheOut = _after("KVCacheOut", KVCache, out=Tensor)
 
 
 class Rope(NamedTuple):

@@ -3,19 +3,36 @@
 import torch
 from torch import Tensor
 
-from ..backends.problem import FP8, MAX_SPLITS, MAX_TOKENS, CacheProblem, check_length
+from ..backends.problem import FP8, MAX_SPLITS, MAX_TOKENS, CacheProblem, check_length, check_ring
 from .arguments import KVCache, problem_from
-from .checks import FLOATS, INTEGERS, check_heads, check_keys, check_sinks, check_tensor, checked_scoring
+from .checks import (
+    FLOATS,
+    INTEGERS,
+    check_cu_seqlens_q,
+    check_heads,
+    check_keys,
+    check_sinks,
+    check_tensor,
+    checked_scoring,
+)
 
 
 def checked_cache_problem(a: KVCache) -> CacheProblem:
     """`cache_seqlens` comes as `lengths` or as `length`. Reads no tensor's contents."""
     q, k_cache, device = a.q, a.k_cache, a.q.device
-    check_heads("q", q, FLOATS, device, False)
+    packed = a.cu_seqlens_q is not None
+    if packed and q.ndim != 3:
+        raise ValueError(f"with cu_seqlens_q, q must be [tokens, heads, head dim], got shape {list(q.shape)}")
+    check_heads("q", q, FLOATS, device, packed)
     check_keys(q, "k_cache", k_cache, "v_cache", a.v_cache, (q.dtype, FP8), False)
-    batch, tokens, heads, _ = q.shape
+    batch, (tokens, heads, _) = q.shape[0], q.shape[-3:]
+    if a.cu_seqlens_q is not None:
+        check_cu_seqlens_q(a.cu_seqlens_q, device)
+        batch = a.cu_seqlens_q.shape[0] - 1
     capacity = _capacity(k_cache, a.block_table, batch)
     new = _new_tokens(q, k_cache, a.v_cache, a.k, a.v)
+    if packed:  # a sequence's own counts are on the device, so these are the least
+        tokens, new = 1, int(a.k is not None)
     limit = MAX_TOKENS if a.ring else capacity
     if a.lengths is not None:
         check_tensor("cache_seqlens", a.lengths, INTEGERS, device, ((), (batch,)))
@@ -24,11 +41,7 @@ def checked_cache_problem(a: KVCache) -> CacheProblem:
     if a.ring:
         if a.left is None:
             raise ValueError("ring=True needs a window: the ring forgets older tokens")
-        if capacity < a.left + tokens - new:
-            raise ValueError(
-                f"with window={a.left + 1}, {tokens} queries and {new} new tokens, "
-                f"a ring needs {a.left + tokens - new} slots, and this one has {capacity}"
-            )
+        check_ring(a.left, tokens, new, capacity)
     if a.sinks is not None:
         check_sinks(a.sinks, heads, device)
     if a.key_mask is not None:
@@ -44,6 +57,12 @@ def checked_cache_problem(a: KVCache) -> CacheProblem:
     sizes = {"length": a.length if a.lengths is None else 0, "capacity": capacity, "limit": limit}
     problem: CacheProblem = problem_from(CacheProblem, a, **sizes, **checked_scoring(a))
     return problem
+
+
+def check_out(problem: CacheProblem, out: Tensor) -> None:
+    q = problem.q
+    check_tensor("out", out, (q.dtype,), q.device, ((*q.shape[:-1], problem.v_cache.shape[3]),))
+    _check_writable("out", out)
 
 
 def _capacity(k_cache: Tensor, block_table: Tensor | None, batch: int) -> int:
@@ -65,14 +84,18 @@ def _new_tokens(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, v
         return 0
     if k is None or v is None:
         raise ValueError("k and v must be given together")
-    check_heads("k", k, (q.dtype,), q.device, False)
-    new = k.shape[1]
+    packed = q.ndim == 3
+    check_heads("k", k, (q.dtype,), q.device, packed)
+    new = (q if packed else k).shape[-3]
     for name, x, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        shape = cache.shape
-        check_tensor(name, x, (q.dtype,), q.device, ((q.shape[0], new, shape[2], shape[3]),))
-        if any(stride == 0 and size > 1 for size, stride in zip(shape, cache.stride(), strict=True)):
-            raise ValueError(f"{name}_cache is an expanded view, whose elements share memory, so it cannot be written")
+        check_tensor(name, x, (q.dtype,), q.device, ((*q.shape[:-3], new, *cache.shape[2:]),))
+        _check_writable(f"{name}_cache", cache)
     return new
+
+
+def _check_writable(name: str, x: Tensor) -> None:
+    if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
+        raise ValueError(f"{name} is an expanded view, whose elements share memory, so it cannot be written")
 
 
 def _check_rows(

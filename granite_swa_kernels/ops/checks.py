@@ -168,10 +168,14 @@ def check_keys(
 def _check_packing(cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, device: torch.device) -> None:
     if cu_seqlens_q is None or cu_seqlens_k is None:
         raise ValueError("cu_seqlens_q and cu_seqlens_k must be given together")
+    check_cu_seqlens_q(cu_seqlens_q, device)
+    check_tensor("cu_seqlens_k", cu_seqlens_k, INTEGERS, device, (cu_seqlens_q.shape,))
+
+
+def check_cu_seqlens_q(cu_seqlens_q: Tensor, device: torch.device) -> None:
     check_tensor("cu_seqlens_q", cu_seqlens_q, INTEGERS, device)
     if cu_seqlens_q.ndim != 1 or cu_seqlens_q.shape[0] == 0:
         raise ValueError(f"cu_seqlens_q must have shape [sequences + 1], got {list(cu_seqlens_q.shape)}")
-    check_tensor("cu_seqlens_k", cu_seqlens_k, INTEGERS, device, (cu_seqlens_q.shape,))
 
 
 def checked_scoring(a: Attention | KVCache) -> dict[str, Any]:

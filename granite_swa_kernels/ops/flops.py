@@ -19,11 +19,17 @@ def backward_flops(problem: Problem) -> int:
 
 
 def cache_flops(problem: CacheProblem) -> int:
-    """While tracing, the cache is taken to be full."""
-    batch, tokens, heads, dim = problem.q.shape
-    lengths = problem.read_lengths() if _has_values(problem.q) else [problem.capacity] * batch
-    ends = (length + problem.new_tokens for length in lengths)
-    return 2 * heads * (dim + problem.v_cache.shape[-1]) * sum(_pairs(problem, tokens, n, n - tokens) for n in ends)
+    """While tracing, the cache is taken to be full, and packed input to be one sequence."""
+    (tokens, heads, dim), cu, known = problem.q.shape[-3:], problem.cu_seqlens_q, _has_values(problem.q)
+    if cu is None:
+        queries = [tokens] * problem.batch
+    else:
+        queries = cu.clamp(0, tokens).diff().clamp(min=0).tolist() if known else [tokens]
+    lengths, pairs = problem.read_lengths() if known else [problem.capacity] * len(queries), 0
+    for rows, length in zip(queries, lengths, strict=True):
+        end = length + (rows if problem.packed and problem.k is not None else problem.new_tokens)
+        pairs += _pairs(problem, rows, end, end - rows)
+    return 2 * heads * (dim + problem.v_cache.shape[-1]) * pairs
 
 
 def _scores(problem: Problem) -> int:

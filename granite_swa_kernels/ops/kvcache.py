@@ -7,21 +7,22 @@ import torch
 from torch import Tensor
 
 from ..backends import dispatch
-from ..backends.problem import FP8, empty_results
+from ..backends.problem import FP8, empty_lse, empty_results
 from . import flops
-from .arguments import KVCache
-from .cache_checks import checked_cache_problem
+from .arguments import KVCache, KVCacheOut
+from .cache_checks import check_out, checked_cache_problem
 from .checks import FLOATS
 from .op import Op
 
 Results = tuple[Tensor, Tensor]
 
 
-def attend(a: KVCache) -> Results:
-    """What every interface calls, with values of any type."""
-    op = READ if a.k is None else APPEND
+def attend(a: Any) -> Any:
+    """What every interface calls, with values of any type. A `KVCache` gives `Results`, and a `KVCacheOut` the LSE."""
+    read, append = (READ, APPEND) if isinstance(a, KVCache) else (READ_OUT, APPEND_OUT)
+    op = read if a.k is None else append
     if (run := op.direct(a)) is None and (run := op.direct(a := op.converted(a))) is None:
-        return op.overload(*a)  # type: ignore[no-any-return]
+        return op.overload(*a)
     return _with_autograd(a, run)
 
 
@@ -37,7 +38,22 @@ def _fake(a: KVCache) -> Results:
     return empty_results(a.q, a.v_cache)
 
 
-def _with_autograd(a: KVCache, run: Callable[[KVCache], Results]) -> Results:
+def _attend_out(a: Any) -> Tensor:
+    problem = checked_cache_problem(a)
+    check_out(problem, a.out)
+    out = a.out if a.out.is_contiguous() and not a.out.data_ptr() % 16 else a.out.new_empty(a.out.shape)
+    dispatch.run("kvcache", problem, a.backend, out, lse := empty_lse(a.q))
+    if out is not a.out:
+        a.out.copy_(out)
+    return lse
+
+
+def _fake_out(a: Any) -> Tensor:
+    check_out(checked_cache_problem(a), a.out)
+    return empty_lse(a.q)
+
+
+def _with_autograd(a: Any, run: Callable[[Any], Any]) -> Any:
     if torch.is_grad_enabled() and any([isinstance(x, Tensor) and x.requires_grad for x in a]):  # noqa: C419
         raise NotImplementedError(
             "attention_with_kvcache has no gradient, and an input requires one: call it under torch.no_grad()"
@@ -45,6 +61,8 @@ def _with_autograd(a: KVCache, run: Callable[[KVCache], Results]) -> Results:
     results = run(a)
     if a.k is not None:
         torch._C._increment_version((a.k_cache, a.v_cache))  # so that autograd notices if it saved the old contents
+    if not isinstance(a, KVCache):
+        torch._C._increment_version((a.out,))
     return results
 
 
@@ -55,12 +73,16 @@ def _cast(a: KVCache) -> KVCache:
     return a._replace(**{name: x.to(dtype) for name, x in new.items() if x is not None and x.dtype in FLOATS})
 
 
-APPEND = Op("attention_with_kvcache", KVCache, _attend, _fake, results=2, written=("k_cache", "v_cache"))
+_CACHES = "k_cache", "v_cache"
+APPEND = Op("attention_with_kvcache", KVCache, _attend, _fake, results=2, written=_CACHES)
 # For calls without k and v. Inductor may copy a whole cache around an op that says it writes it.
 READ = Op("_read_kvcache", KVCache, _attend, _fake, results=2)
+# An op may not return one of its arguments, so these return the LSE alone.
+APPEND_OUT = Op("_attention_with_kvcache_out", KVCacheOut, _attend_out, _fake_out, results=1, written=("out", *_CACHES))
+READ_OUT = Op("_read_kvcache_out", KVCacheOut, _attend_out, _fake_out, results=1, written=("out",))
 attention_with_kvcache, read_kvcache = APPEND.overload, READ.overload
 
-for _op in (APPEND, READ):
+for _op in (APPEND, READ, APPEND_OUT, READ_OUT):
     _op.register_autograd(_with_autograd)
     _op.register_autocast(_cast, attend)
     _op.register_flops(lambda a: flops.cache_flops(checked_cache_problem(a)))

@@ -35,8 +35,8 @@ class Op:
         self,
         name: str,
         record: Any,
-        function: Callable[[Any], tuple[Tensor, ...]],
-        fake: Callable[[Any], tuple[Tensor, ...]],
+        function: Callable[[Any], Any],
+        fake: Callable[[Any], Any],
         results: int,
         written: tuple[str, ...] = (),
     ) -> None:
@@ -114,7 +114,7 @@ class Op:
 
     def _implementation(self, arguments: Any) -> Any:
         plans = self._plans_for(tuple(map(type, arguments)))
-        return plans.replay(arguments) or plans.run(arguments)
+        return plans.run(arguments) if (results := plans.replay(arguments)) is None else results
 
     def _redispatch(self, arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():

@@ -50,6 +50,20 @@ def test_against_the_oracle(cache_backend, device, half, case):
     cache_call(device, half, RAGGED, **CASES[case]).verify(cache_backend)
 
 
+MIXED = {"lengths": [0, 127, 50, 333, 128, 7], "queries": [40, 1, 0, 4, 1, 13]}
+PACKED = {
+    "pages": {"page_size": 16, "padding": (0, 9)},
+    "window": {"page_size": 16, "window": 128, "padding": (2, 1)},
+    "ring": {"ring": True, "window": 24, "slots": 24},
+    "fp8, no append": {"fp8": True, "new": 0},
+}
+
+
+@pytest.mark.parametrize("case", PACKED)
+def test_packed_queries(device, half, case):
+    cache_call(device, half, **MIXED, **PACKED[case]).verify("eager")
+
+
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [

@@ -152,13 +152,14 @@ def test_compiled():
     ("options", "error", "message"),
     [
         ({"alibi_slopes": torch.ones(10)}, NotImplementedError, "alibi_slopes"),
-        ({"block_table": torch.ones(1, 1)}, NotImplementedError, "block_table"),
+        ({"block_table": torch.ones(1, 1), "dropout_p": 0.5}, NotImplementedError, "dropout with block_table"),
+        ({"seqused_k": torch.ones(7).int()}, ValueError, "seqused_k must have shape"),
         ({"return_attn_probs": True, "dropout_p": 0.1}, NotImplementedError, "return_attn_probs with dropout"),
         ({"window_size": 128}, TypeError, "window_size must be a pair"),
         ({"window_size": (1.5, 0)}, TypeError, "window_size must be an integer, got 1.5"),
         ({"softmax_scale": "1"}, TypeError, "softmax_scale must be a number"),
         ({"softcap": math.nan}, ValueError, "softcap must be positive and finite"),
-        ({"seqused_k": None}, TypeError, "seqused_k"),
+        ({"seqused_q": None}, TypeError, "seqused_q"),
     ],
 )
 def test_what_is_refused_is_named(options, error, message):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from granite_swa_kernels.backends import dispatch
-from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_with_kvcache
+from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 LENGTHS, SLOTS, DIM = [9, 40], 256, 32
 BANDS = [{}, {"causal": True}, {"window_size": (5, 1), "softcap": 2.0, "softmax_scale": 0.5}]
@@ -102,6 +102,23 @@ def test_a_row_that_the_cache_lacks(row, cache_backend, device, half, monkeypatc
         assert (out[0].isnan().all(), out[1].isfinite().all()) == (True, True)
         before[1, 40:43] = given["k"][1]
     assert torch.equal(given["k_cache"], before)
+
+
+@pytest.mark.parametrize("band", BANDS, ids=str)
+@pytest.mark.parametrize("given", ["block_table", "seqused_k", "both"])
+def test_varlen_takes_pages_and_used_lengths(band, given):
+    q, (k, v), sinks = torch.randn(8, 4, DIM), torch.randn(2, 3, 32, 2, DIM), torch.randn(4)
+    cu_q, used, table = torch.tensor([0, 5, 5, 8]), torch.tensor([9, 4, 30]), torch.randperm(6).view(3, 2)
+    cu_k, options = torch.tensor([0, 9, 13, 43]), {"learnable_sink": sinks, "return_attn_probs": True, **band}
+    keys = [x[torch.arange(32) < used[:, None]] for x in (k, v)]
+    expected = flash_attn_varlen_func(q, *keys, cu_q, cu_k, 5, 30, **options)
+    if given == "seqused_k":
+        keys, cu_k = [x.flatten(0, 1) for x in (k, v)], 32 * torch.arange(4)
+    else:
+        keys, options["block_table"] = [x.view(6, 16, 2, DIM)[table.flatten().argsort()] for x in (k, v)], table
+    options["seqused_k"] = None if given == "block_table" else used
+    results = flash_attn_varlen_func(q, *keys, cu_q, None if given == "both" else cu_k, 5, 30, **options)
+    torch.testing.assert_close(results, expected)
 
 
 @pytest.mark.parametrize("length", [None, 20])

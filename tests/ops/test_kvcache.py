@@ -92,6 +92,7 @@ def test_every_form_of_a_scale_agrees():
 
 CACHE, TABLE = torch.zeros(2, 44, 2, 16), torch.zeros(2, 1, dtype=torch.int32)
 FP8_CACHES = {"k_cache": CACHE.to(FP8), "v_cache": CACHE.to(FP8)}
+ROWS = {"q": torch.ones(2, 10, 16), "k": CACHE[0, :2], "v": CACHE[0, :2], "cu_seqlens_q": torch.arange(3)}
 BAD = [
     ({"k_cache": None}, TypeError, "k_cache must be a tensor, got NoneType"),
     ({"k_cache": CACHE.half()}, TypeError, "k_cache must have dtype torch.float32 or .*e4m3fn, got torch.float16"),
@@ -125,6 +126,17 @@ BAD = [
     ({"v_scale": torch.ones(10), **FP8_CACHES}, ValueError, r"v_scale must have shape .* got \[10\]"),
     ({"scale": math.inf}, ValueError, "scale must be finite"),
     ({"num_splits": 0}, ValueError, "num_splits must be from 1 to 256, or None, got 0"),
+    ({"out": torch.zeros(2, 1, 10, 8)}, ValueError, r"out must have shape \[2, 1, 10, 16\]"),
+    ({"out": torch.zeros(2, 1, 10, 16).half()}, TypeError, "out must have dtype torch.float32"),
+    ({"out": torch.zeros(16).expand(2, 1, 10, 16)}, ValueError, "out is an expanded view"),
+    ({"out": []}, TypeError, "out must be a tensor"),
+    ({"cu_seqlens_q": torch.arange(3)}, ValueError, r"q must be \[tokens, heads, head dim\]"),
+    ({**ROWS, "cu_seqlens_q": torch.arange(3.0)}, TypeError, "cu_seqlens_q must have dtype"),
+    ({**ROWS, "cu_seqlens_q": torch.arange(2)}, ValueError, "q's batch size 1, got 2"),
+    ({**ROWS, "k": CACHE[0, :3]}, ValueError, r"k must have shape \[2, 2, 16\]"),
+    ({**ROWS, "cu_seqlens_q": torch.tensor([0, 2, 1])}, ValueError, "cu_seqlens_q must rise .* entry 2 is 1"),
+    ({**ROWS, "cu_seqlens_q": torch.tensor([0, 1, 3])}, ValueError, "at most 2, q's rows, and entry 2 is 3"),
+    ({**ROWS, "cache_seqlens": torch.tensor([3, 44])}, ValueError, "less the 1 new tokens, got 44"),
     ({"backend": "hopper"}, ValueError, "backend must be one of 'auto', 'eager', 'triton', 'cuda', got 'hopper'"),
 ]
 
@@ -139,3 +151,60 @@ def test_bad_input_is_named_and_writes_nothing(changes, error, message):
     with pytest.raises(error, match=message):
         attention_with_kvcache(**arguments)
     assert all(map(torch.equal, map(bits, caches), before))
+
+
+PACKED = {
+    "append": {"page_size": 16, "padding": (1, 2)},
+    "read": {"new": 0, "window": 8, "fp8": True},
+    "ring": {"ring": True, "window": 8, "slots": 8},
+}
+
+
+def packed(case):
+    return cache_call("cpu", torch.float32, [3, 9, 40], [12, 0, 1], dim=16, **PACKED[case])
+
+
+class Step(torch.nn.Module):
+    def forward(self, *arguments, **options):
+        return attention_with_kvcache(*arguments, **options)
+
+
+def exported(*arguments, **options):
+    return torch.export.export(Step(), arguments, options).run_decompositions({}).module()(*arguments, **options)
+
+
+@pytest.mark.parametrize("case", PACKED)
+@pytest.mark.parametrize("how", ["plain", "compiled", "exported"])
+def test_out_is_written_and_returned(case, how):
+    call = packed(case)
+    larger = torch.zeros(len(call.q), 12, 32)
+    out = larger[:, 1:-1, ::2]
+    function = {"plain": Step(), "compiled": torch.compile(Step(), fullgraph=True), "exported": exported}[how]
+    result, lse = call.verify("auto", function=function, out=out)
+    call.check(out, lse)
+    assert result is out or how == "exported"
+    assert larger.count_nonzero() == out.count_nonzero()
+
+
+@pytest.mark.parametrize("op", ["_attention_with_kvcache_out", "_read_kvcache_out"])
+def test_opcheck_with_out(op):
+    call = packed("append")
+    new = [None if "read" in op else call.options[name].nan_to_num() for name in "kv"]
+    tensors = call.q, *(x.nan_to_num() for x in call.inputs[1:]), *new, call.options["block_table"], None, None, None
+    options = None, False, 7, 0, None, None, None, "auto", call.options["cu_seqlens_q"]
+    torch.library.opcheck(getattr(torch.ops.granite_swa, op), (torch.zeros_like(call.q), *tensors, *options))
+
+
+def test_autograd_notices_a_write_to_a_saved_out():
+    call = small()
+    out = torch.zeros_like(call.q)
+    loss = (torch.ones((), requires_grad=True) * out).sum()
+    call.verify("auto", out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_flops_of_packed_queries():
+    with FlopCounterMode(display=False) as counter:
+        packed("append").run("auto")
+    assert counter.get_total_flops() == (sum(range(4, 16)) + 41) * 10 * 4 * 16

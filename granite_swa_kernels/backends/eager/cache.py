@@ -1,6 +1,7 @@
 """Attention over a KV cache. It gathers the visible tokens a piece at a time, for the forward pass."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..problem import FP8, CacheProblem, Problem, check_length
+from ..problem import FP8, CacheProblem, Problem, check_length, check_ring, empty_results
 from .merging import merge_into
 from .passes import forward
 
@@ -17,12 +18,35 @@ _FP8_MAX = torch.finfo(FP8).max
 
 
 def kvcache(problem: CacheProblem, out: Tensor, lse: Tensor) -> None:
+    if problem.cu_seqlens_q is not None:
+        return _packed(problem, problem.cu_seqlens_q.tolist(), out, lse)
     runs = list(_runs(problem))
     for rows, length in runs:
-        check_length(length, problem.new_tokens, problem.limit)
-        _check_pages(problem, rows, length)
+        _check(problem, rows, length)
     for rows, length in runs:
         _attend(problem, rows, length, out[rows], lse[rows])
+
+
+def _packed(problem: CacheProblem, cu: list[int], out: Tensor, lse: Tensor) -> None:
+    """Each sequence is one row of a dense batch, all of whose rows have its q, k and v."""
+    for index, (begin, end) in enumerate(itertools.pairwise([0, *cu])):
+        if not begin <= end <= len(out):
+            raise ValueError(
+                f"cu_seqlens_q must rise from 0 to at most {len(out)}, q's rows, and entry {index} is {end}"
+            )
+    sequences = []
+    for row, (length, tokens) in enumerate(zip(problem.read_lengths(), map(slice, cu, cu[1:]), strict=True)):
+        if tokens.start < tokens.stop:
+            own: dict[str, Any] = {"q": problem.q, "k": problem.k, "v": problem.v}
+            own = {name: x[tokens].expand(problem.batch, -1, -1, -1) for name, x in own.items() if x is not None}
+            dense = problem._replace(**own, cu_seqlens_q=None)
+            _check(dense, slice(row, row + 1), length)
+            sequences.append((dense, slice(row, row + 1), length, tokens))
+    for padding in (slice(cu[0]), slice(cu[-1], None)):
+        out[padding], lse[:, padding] = 0, -math.inf if problem.sinks is None else problem.sinks[:, None]
+    for dense, rows, length, tokens in sequences:
+        _attend(dense, rows, length, *(results := empty_results(dense.q[rows], problem.v_cache)))
+        out[tokens], lse[:, tokens] = (x[0] for x in results)
 
 
 def _runs(problem: CacheProblem) -> Iterator[tuple[slice, int]]:
@@ -45,8 +69,11 @@ def _first_seen(problem: CacheProblem, length: int) -> int:
     return min(max(length + problem.new_tokens - problem.q.shape[1] - problem.left, 0), length)
 
 
-def _check_pages(problem: CacheProblem, rows: slice, length: int) -> None:
-    """Entries that the call does not use may hold anything."""
+def _check(problem: CacheProblem, rows: slice, length: int) -> None:
+    """Entries of the block table that the call does not use may hold anything."""
+    check_length(length, problem.new_tokens, problem.limit)
+    if length > problem.capacity:
+        check_ring(problem.left, problem.q.shape[1], problem.new_tokens, problem.capacity)
     table, (pages, page_size, _, _) = problem.block_table, problem.k_cache.shape
     first, end = _first_seen(problem, length), length + problem.new_tokens
     if table is not None and first < end and (table[rows] >= pages).any():
