@@ -67,7 +67,7 @@ class Kernel:
     """One decoded entry of a module, and what ptxas made of it."""
 
     def __init__(self, module: Module, name: str, cubin: bytes, ptxas: Callable[[], str]) -> None:
-        self.module, self.name, self._ptxas = module, name, ptxas
+        self.module, self.name, self.cubin, self._ptxas = module, name, cubin, ptxas
         self.registers, self.spills = cubin_resources(cubin, name)
         facts = call("describe", module.handle, name.encode())
         self.params = facts["params"]

@@ -6,6 +6,8 @@ from collections import Counter
 from functools import cached_property
 from typing import NamedTuple
 
+from . import sass
+
 SECTOR = 32
 
 # Measured on an H100 SXM.
@@ -63,6 +65,10 @@ class Launch:
     def profile(self) -> list[Instruction]:
         rows = (Instruction(*op, *totals) for op, *totals in zip(self._kernel.ops, *self._by_op, strict=False))
         return [row for row in rows if row.executed and row.unit != "hidden"]
+
+    @cached_property
+    def sass_loops(self) -> list[list[sass.SassInstruction]]:
+        return sass.loops(self._kernel.cubin, {op.ptx_line: op.executed for op in self.profile})
 
     @cached_property
     def instructions(self) -> Counter:
