@@ -13,24 +13,24 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..common.arguments import SIZES, View
+from ..common.softmax import HIDDEN
 from ..common.visibility import (
     Batching,
     Sequence,
     Sizes,
-    locate,
     on_edge,
     queries_of,
-    restrict,
     seen_keys,
-    tile_count,
     unmasked,
 )
-from . import pipelines, registers, tiles, transfers
+from . import backward_order, masks, pipelines, registers, tiles, transfers, work_queue
+from .backward_order import KEYS
 from .compat import tma_add, tma_load
 from .dq_sum import shuffle_columns
-from .pipelines import K, Pipeline, Queue, buffer, buffers
+from .pipelines import K, Pipeline, buffer, buffers
 from .tiles import ROWS, Call, Run
 from .transfers import Array
+from .work_queue import Queue
 
 Q, DOUT, STATS = (gl.constexpr(i) for i in range(3))  # the buffers of `Shared.rows`
 
@@ -44,63 +44,63 @@ class Shared(NamedTuple):
 
 
 class Work(NamedTuple):
-    sequence: Sequence
+    """A step is 64 queries of one head. Steps go in two nested loops, over those tiles and over the heads."""
+
     kv_head: gl.tensor
+    result_head: gl.tensor  # in dk and dv
     head: gl.tensor  # the first query head
     first: gl.tensor  # the first key
-    start: gl.tensor  # the first query
-    blocks: gl.tensor  # tiles of queries
-    steps: gl.tensor  # blocks times query heads
-    forwards: gl.tensor  # whether the steps go from the first query to the last
+    start: gl.tensor  # the first query of the first step
+    stride: gl.tensor  # from one tile of queries to the next
+    heads_outside: gl.tensor  # whether the outer loop is the one over the heads
+    inner: gl.tensor  # the inner loop's length
+    steps: gl.tensor
+
+
+class Step(NamedTuple):
+    outer: gl.tensor
+    inner: gl.tensor
 
 
 @gluon.jit
-def _parts(apart: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
-    """The number of work items that share a head group. Each warpgroup works it out, as in `tiles.sizes_of`."""
-    return gl.where(registers.here(apart) != 0, GROUP, 1)
+def _result_heads(call: Call, apart: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    return tiles.sizes_of(call).heads * gl.where(apart != 0, GROUP, 1)
 
 
 @gluon.jit
-def _item_count(call: Call, apart: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
-    sizes = tiles.sizes_of(call)
-    return tile_count(call.batching, sizes, sizes.k_len, 1, 2 * ROWS) * sizes.heads * _parts(apart, GROUP)
-
-
-@gluon.jit
-def _work(call: Call, apart: gl.tensor, item: gl.tensor, GROUP: gl.constexpr) -> Work:
-    sizes, parts = tiles.sizes_of(call, item), _parts(apart, GROUP)
-    sequence, tile = locate(call.batching, sizes, item // (sizes.heads * parts), 1, 2 * ROWS, True)
-    result_head, heads = item % (sizes.heads * parts), GROUP // parts
-    first = sequence.k_begin + tile * 2 * ROWS
-    start, stop = queries_of(sequence, first, 2 * ROWS)
+def _work(call: Call, apart: gl.tensor, number: gl.tensor, GROUP: gl.constexpr) -> tuple[Sequence, Work]:
+    item = backward_order.item(call, number, _result_heads(call, apart, GROUP), apart != 0)
+    sequence, first = item.sequence, item.sequence.k_begin + item.tile * KEYS
+    start, stop = queries_of(sequence, first, KEYS)
     start = gl.where(start < stop, start & ~1, start)  # TMA reads the statistics from a multiple of 16 bytes
-    blocks = (stop - start + ROWS - 1) // ROWS
-    forwards = item // gl.num_programs(0) & 1 != 0
-    return Work(sequence, result_head // parts, result_head * heads, first, start, blocks, blocks * heads, forwards)
+    count, heads = gl.cdiv(stop - start, ROWS), gl.where(apart != 0, 1, GROUP)
+    start, stride = gl.where(item.forwards, start, start + (count - 1) * ROWS), gl.where(item.forwards, ROWS, -ROWS)
+    head, inner = item.head * heads, gl.where(item.heads_outside, count, heads)
+    work = Work(head // GROUP, item.head, head, first, start, stride, item.heads_outside, inner, count * heads)
+    return sequence, work
 
 
 @gluon.jit
-def _queries(work: Work, step: gl.tensor, GROUP: gl.constexpr) -> Run:
-    """The queries of one step.
+def _queries(sequence: Sequence, work: Work, step: Step) -> Run:
+    outside = work.heads_outside != 0
+    head, tile = gl.where(outside, step.outer, step.inner), gl.where(outside, step.inner, step.outer)
+    return Run(sequence.batch, work.head + head, work.start + tile * work.stride)
 
-    Blocks that start together walk back from the last query and so read the same rows at the same time. The next
-    round's blocks end together instead, and walk forwards. The round goes by the item, not by the block that drew it,
-    so that dK and dV are always summed in the same order.
-    """
-    step = gl.where(work.steps == work.blocks, step * GROUP, step)
-    block, head = step // GROUP, step % GROUP
-    block = gl.where(work.forwards, block, work.blocks - 1 - block)
-    return Run(work.sequence.batch, work.head + head, work.start + block * ROWS)
+
+@gluon.jit
+def _next(work: Work, step: Step) -> Step:
+    wraps = step.inner + 1 == work.inner
+    return Step(step.outer + wraps.to(gl.int32), gl.where(wraps, 0, step.inner + 1))
 
 
 @gluon.jit
 def _load_keys(
-    k: Array, v: Array, shared: Shared, call: Call, work: Work, done: gl.tensor, WHICH: gl.constexpr
+    k: Array, v: Array, shared: Shared, call: Call, sequence: Sequence, work: Work, done: gl.tensor, WHICH: gl.constexpr
 ) -> None:
     n = 2 * done + WHICH
-    run = Run(work.sequence.batch, work.kv_head, work.first + WHICH * ROWS)
+    run = Run(sequence.batch, work.kv_head, work.first + WHICH * ROWS)
     stage, full = buffers(shared.kv, n), pipelines.acquire(shared.kv, n)
-    transfers.load_only((k.descriptor, v.descriptor), (k.view, v.view), stage, run, full, call, work.sequence, True)
+    transfers.load_only((k.descriptor, v.descriptor), (k.view, v.view), stage, run, full, call, sequence, True)
 
 
 @gluon.jit
@@ -117,23 +117,28 @@ def _produce(
 ) -> None:
     MORE: gl.constexpr = stats.block_type.nbytes
     item, done, n = registers.block_index(), 0, 0
-    while item < _item_count(call, apart, GROUP):
-        work = _work(call, apart, item, GROUP)
-        _load_keys(k, v, shared, call, work, done, 0)
-        for step in range(gl.maximum(work.steps, 1)):
-            if step < work.steps:
-                run = _queries(work, step, GROUP)
-                full = pipelines.acquire(shared.rows, n + step)
-                stage = buffer(shared.rows, n + step, Q), buffer(shared.rows, n + step, DOUT)
-                descriptors, views = (q.descriptor, dout.descriptor), (q.view, dout.view)
-                transfers.load_only(descriptors, views, stage, run, full, call, work.sequence, False, MORE)
-                at = [tiles.batch_head(call, run, GROUP).to(gl.int32), 2 * run.first]
-                tma_load(stats, at, full, buffer(shared.rows, n + step, STATS))
-            if step == 0:  # the second consumer is the last to let go of its keys, and the first need not wait for it
-                _load_keys(k, v, shared, call, work, done, 1)
-        n += work.steps
-        done += 1
-        item = registers.uniform(pipelines.draw(shared.queue, done))  # as in `receive`
+    while item < work_queue.item_count(call, _result_heads(call, apart, GROUP), KEYS, True):
+        sequence, work = _work(call, apart, item, GROUP)
+        if work.first < sequence.k_end:
+            work_queue.post(shared.queue, done, sequence, work)
+            _load_keys(k, v, shared, call, sequence, work, done, 0)
+            step = Step(gl.to_tensor(0), gl.to_tensor(0))
+            for i in range(gl.maximum(work.steps, 1)):
+                if i < work.steps:
+                    run = _queries(sequence, work, step)
+                    full = pipelines.acquire(shared.rows, n + i)
+                    stage = buffer(shared.rows, n + i, Q), buffer(shared.rows, n + i, DOUT)
+                    descriptors, views = (q.descriptor, dout.descriptor), (q.view, dout.view)
+                    transfers.load_only(descriptors, views, stage, run, full, call, sequence, False, MORE)
+                    at = [tiles.batch_head(call, run, GROUP).to(gl.int32), 2 * run.first]
+                    tma_load(stats, at, full, buffer(shared.rows, n + i, STATS))
+                if i == 0:  # the second consumer is the last to let go of its keys, and the first need not wait for it
+                    _load_keys(k, v, shared, call, sequence, work, done, 1)
+                step = _next(work, step)
+            n += work.steps
+            done += 1
+        item = work_queue.draw(shared.queue)
+    work_queue.close(shared.queue, done)
     registers.leave()
 
 
@@ -151,11 +156,10 @@ def _add_dq(
     dq: tma.tensor_descriptor,
     shared: Shared,
     call: Call,
-    work: Work,
-    step: gl.tensor,
+    sequence: Sequence,
+    run: Run,
     n: gl.tensor,
     done: gl.tensor,
-    GROUP: gl.constexpr,
     WHICH: gl.constexpr,
 ) -> None:
     """Adds 64 columns of step `n`'s dQ, over the keys of both consumers. With head dim 64 they take turns."""
@@ -170,9 +174,8 @@ def _add_dq(
             acc = hopper.warpgroup_mma(ds, k, acc, use_acc=consumer > 0, is_async=True)
         acc = hopper.warpgroup_mma_wait(0, deps=[acc])
         pipelines.release(shared.ds, n)
-        run = _queries(work, step, GROUP)
         if call.batching.cu_q is not None:  # a neighbour's rows have no weight, but a NaN key would still reach them
-            own = work.sequence.queries
+            own = sequence.queries
             if (run.first < own.begin) | (run.first + ROWS > own.end):
                 row = run.first + tiles.rows_of(64)[:, None]
                 acc = gl.where((row >= own.begin) & (row < own.end), acc, 0.0)
@@ -187,24 +190,25 @@ def _consume(
     dv_view: View,
     shared: Shared,
     call: Call,
-    apart: gl.tensor,
-    GROUP: gl.constexpr,
     WHICH: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
     DIM: gl.constexpr = shared.kv.buffers[K].shape[2]
-    item, done, n = registers.block_index(), 0, 0
+    done, n = 0, 0
     # dK and dV leave no registers for addresses or masks that are hoisted from the loops: hence no LICM, and `uniform`.
-    while tl.condition(item < _item_count(call, apart, GROUP), disable_licm=True):
-        work = _work(call, apart, item, GROUP)
-        sequence, first = work.sequence, work.first + WHICH * ROWS
+    while tl.condition(work_queue.reaches(shared.queue, done), disable_licm=True):
+        sequence, f = work_queue.receive(shared.queue, done, call, 9)
+        work = Work(f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7], f[8])
+        first, step = work.first + WHICH * ROWS, Step(gl.to_tensor(0), gl.to_tensor(0))
+        previous = _queries(sequence, work, step)
         begin, end = seen_keys(sequence)
         ragged = (first < begin) | (first + ROWS > end) | sequence.holes
         dk_tile, dv_tile = tiles.zeros(DIM), tiles.zeros(DIM)  # [keys, DIM]
         pipelines.wait(shared.kv, 2 * done + WHICH)
-        for step in tl.range(work.steps, disable_licm=True):
+        for i in tl.range(work.steps, disable_licm=True):
             n = registers.uniform(n)
-            token = _queries(work, step, GROUP).first
+            run = _queries(sequence, work, step)
+            token = run.first
             pipelines.wait(shared.rows, n)
             own = registers.uniform(2 * done + WHICH)
             k, v = buffers(shared.kv, own)
@@ -215,18 +219,18 @@ def _consume(
             if ragged | on_edge(sequence.queries, first, first + ROWS, token, ROWS):
                 keys = first + registers.zero_from(n) + tiles.rows_of(ROWS)  # or the key mask is hoisted
                 shown = unmasked(call.batching, call.sizes, sequence, keys, (keys >= begin) & (keys < end))
-                x = restrict(x, sequence.queries, keys[:, None], token, tiles.columns_of(ROWS)[None, :], shown[:, None])
+                x = masks.select(
+                    gl.where(shown[:, None], masks.of_band(sequence.queries, keys, token, ROWS), 0), x, HIDDEN
+                )
             p = gl.exp2(x * tiles.base2_scale(call) - _statistics(buffer(shared.rows, n, STATS))[0])
             if OVERLAP:
                 dv_sum = hopper.warpgroup_mma(tiles.as_operand(p, q), dout, dv_tile, is_async=True)
             dp = hopper.warpgroup_mma_wait(1 if OVERLAP else 0, deps=[products])
             delta = _statistics(buffer(shared.rows, n, STATS))[1]
             if call.batching.cu_q is not None:  # the rows of a neighbour come with its delta, which may be NaN
-                own_rows, column = sequence.queries, tiles.columns_of(ROWS)[None, :]
+                own_rows = sequence.queries
                 if (token < own_rows.begin) | (token + ROWS > own_rows.end):
-                    mine = token + (column & 6)  # the other bits are constants, as in `restrict`
-                    inside = (column & ~6 >= own_rows.begin - mine) & (column & ~6 < own_rows.end - mine)
-                    delta = gl.where(inside, delta, 0.0)
+                    delta = masks.select(masks.between(own_rows.begin - token, own_rows.end - token, ROWS), delta, 0.0)
             ds = (p * (dp - delta)).to(q.dtype)
             if not OVERLAP:
                 dv_sum = hopper.warpgroup_mma(tiles.as_operand(p, q), dout, dv_tile, is_async=True)
@@ -237,19 +241,18 @@ def _consume(
             pipelines.arrive(full)
             dv_tile, dk_tile = hopper.warpgroup_mma_wait(0, deps=[dv_sum, dk_sum])
             pipelines.release(shared.rows, n)
-            if step > 0:  # a step late, so that neither consumer waits for the other
-                _add_dq(dq, shared, call, work, step - 1, n - 1, done, GROUP, WHICH)
-            n += 1
-        if work.blocks > 0:
-            _add_dq(dq, shared, call, work, work.steps - 1, n - 1, done, GROUP, WHICH)
+            if i > 0:  # a step late, so that neither consumer waits for the other
+                _add_dq(dq, shared, call, sequence, previous, n - 1, done, WHICH)
+            n, step, previous = n + 1, _next(work, step), run
+        if work.steps > 0:
+            _add_dq(dq, shared, call, sequence, previous, n - 1, done, WHICH)
         pipelines.wait(shared.kv, 2 * done + 1 - WHICH)
         pipelines.release(shared.kv, 2 * done + 1 - WHICH)
         pipelines.release(shared.kv, 2 * done + WHICH)
-        run = Run(sequence.batch, work.head // (GROUP // _parts(apart, GROUP)), first)
-        transfers.store_directly(dv_view, dv_tile, run, sequence.k_end)
-        transfers.store_directly(dk_view, dk_tile * call.scale, run, sequence.k_end)
+        result = Run(sequence.batch, work.result_head, first)
+        transfers.store_directly(dv_view, dv_tile, result, sequence.k_end)
+        transfers.store_directly(dk_view, dk_tile * call.scale, result, sequence.k_end)
         done += 1
-        item = pipelines.receive(shared.queue, done)
     registers.leave()
 
 
@@ -293,7 +296,7 @@ def full_backward(
     rows: gl.tuple = tiles.new_tiles(q_descriptor, STAGES), tiles.new_tiles(dout_descriptor, STAGES)
     rows += (gl.allocate_shared_memory(gl.float32, [STAGES, 1, 2 * ROWS], stats.layout),)
     shared = Shared(
-        pipelines.new_queue(counter, 2),
+        work_queue.new(counter, 2),
         pipelines.new(2, 1, 2, kv),
         pipelines.new(STAGES, 1, 2, rows),
         pipelines.new(DS_STAGES, 2, k_descriptor.block_shape[3] // 64, (ds,)),
@@ -301,14 +304,8 @@ def full_backward(
     )
     gl.warp_specialize(
         [
-            (
-                _consume,
-                (dq_descriptor, dk_view, dv_view, shared, call, apart, GROUP, 0, OVERLAP),
-            ),
-            (
-                _consume,
-                (dq_descriptor, dk_view, dv_view, shared, call, apart, GROUP, 1, OVERLAP),
-            ),
+            (_consume, (dq_descriptor, dk_view, dv_view, shared, call, 0, OVERLAP)),
+            (_consume, (dq_descriptor, dk_view, dv_view, shared, call, 1, OVERLAP)),
             (_produce, (q, k, v, dout, stats, shared, call, apart, GROUP)),
         ],
         [4, 4],

@@ -13,11 +13,14 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..common.arguments import SIZES, View
 from ..common.softmax import NO_MAX, load_sinks
 from ..common.visibility import Batching, Sequence, Sizes, locate, reach, tile_count
-from . import pipelines, registers, tiles, transfers
+from . import masks, pipelines, registers, tiles, transfers, work_queue
 from .compat import SHARES_OPERANDS
-from .pipelines import Pipeline, Queue, buffer, buffers
+from .pipelines import Pipeline, buffer, buffers
 from .tiles import ROWS, Call, Run
 from .transfers import Array
+from .work_queue import Queue
+
+LAST_ROUNDS = gl.constexpr(8)  # items for each block in the sequences that go together
 
 
 class Shared(NamedTuple):
@@ -29,7 +32,6 @@ class Shared(NamedTuple):
 
 
 class Work(NamedTuple):
-    sequence: Sequence
     head: gl.tensor
     begin: gl.tensor  # the first query; in a sequence's first tile, it may lie before the sequence
     start: gl.tensor  # the first key
@@ -37,54 +39,77 @@ class Work(NamedTuple):
 
 
 @gluon.jit
-def _item_count(shared: Shared, call: Call, GROUP: gl.constexpr) -> gl.tensor:
-    sizes = tiles.sizes_of(call)
-    return tile_count(call.batching, sizes, sizes.q_len, 1, shared.staging.shape[0] * ROWS) * sizes.heads * GROUP
+def _work(
+    call: Call, item: gl.tensor, GROUP: gl.constexpr, TILE: gl.constexpr, KEYS: gl.constexpr
+) -> tuple[Sequence, Work]:
+    """One sequence at a time, so that its K and V stay in L2, and within it the longest rows first.
 
-
-@gluon.jit
-def _work(shared: Shared, call: Call, item: gl.tensor, GROUP: gl.constexpr) -> Work:
-    """One sequence at a time, so that its K and V stay in L2, and within it the longest rows first."""
-    KEYS: gl.constexpr = shared.k.buffers[0].shape[1]
-    TILE: gl.constexpr = shared.staging.shape[0] * ROWS
-    item = _item_count(shared, call, GROUP) - 1 - item
+    The last sequences of a dense batch go together, so that there are enough short items to even out the long ones.
+    """
     sizes = tiles.sizes_of(call)
     heads = sizes.heads * GROUP
-    sequence, tile = locate(call.batching, sizes, item // heads, 1, TILE, False)
+    index = tile_count(call.batching, sizes, sizes.q_len, 1, TILE) - 1 - item // heads
+    if call.batching.cu_q is None:
+        count = gl.cdiv(sizes.q_len, TILE)
+        together = gl.minimum(gl.cdiv(LAST_ROUNDS * gl.num_programs(0), heads * count), sizes.batch)
+        if index < together * count:
+            index = index % together * count + index // together
+    sequence, tile = locate(call.batching, sizes, index, 1, TILE, False)
     queries = sequence.queries
     # Consumers without queries go in the sequence's first tile, which has the fewest keys.
     idle = TILE // ROWS - 1 - (queries.end - queries.begin + TILE - 1) % TILE // ROWS
     begin = queries.begin + tile * TILE - idle * ROWS
     start, stop = reach(sequence.keys, gl.maximum(begin, queries.begin), gl.minimum(begin + TILE, queries.end))
-    return Work(sequence, item % heads, begin, start, gl.maximum((stop - start + KEYS - 1) // KEYS, 1))
+    return sequence, Work(item % heads, begin, start, gl.maximum(gl.cdiv(stop - start, KEYS), 1))
+
+
+@gluon.jit
+def _load_keys(
+    k: tma.tensor_descriptor,
+    v: Array,
+    shared: Shared,
+    call: Call,
+    sequence: Sequence,
+    work: Work,
+    n: gl.tensor,
+    GROUP: gl.constexpr,
+) -> gl.tensor:
+    """K runs one tile ahead of V, as the consumers use them. Returns the block's next item."""
+    KEYS: gl.constexpr = shared.k.buffers[0].shape[1]
+    item = 0
+    for step in range(work.steps + 1):
+        if step < work.steps:  # NaN in a hidden key's K does not survive the mask
+            keys = Run(sequence.batch, work.head // GROUP, work.start + step * KEYS)
+            transfers.load((k,), buffers(shared.k, n + step), keys, pipelines.acquire(shared.k, n + step))
+        else:  # while the last V waits for its stage
+            item = work_queue.draw(shared.queue)
+        if step > 0:
+            keys = Run(sequence.batch, work.head // GROUP, work.start + (step - 1) * KEYS)
+            full, stage = pipelines.acquire(shared.v, n + step - 1), buffers(shared.v, n + step - 1)
+            transfers.load_only((v.descriptor,), (v.view,), stage, keys, full, call, sequence, True)
+    return item
 
 
 @gluon.jit
 def _produce(
     q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: Array, shared: Shared, call: Call, GROUP: gl.constexpr
 ) -> None:
-    KEYS: gl.constexpr = shared.k.buffers[0].shape[1]
     CONSUMERS: gl.constexpr = shared.staging.shape[0]
     item, done, n = registers.block_index(), 0, 0
-    while item < _item_count(shared, call, GROUP):
-        work = _work(shared, call, item, GROUP)
-        for which in gl.static_range(CONSUMERS):
-            full = pipelines.acquire(shared.q, CONSUMERS * done + which)
-            run = Run(work.sequence.batch, work.head, work.begin + which * ROWS)
-            transfers.load((q,), buffers(shared.q, CONSUMERS * done + which), run, full)
-        for step in range(work.steps + 1):  # K runs one tile ahead of V, as the consumers use them
-            if step < work.steps:  # NaN in a hidden key's K does not survive the mask
-                keys = Run(work.sequence.batch, work.head // GROUP, work.start + step * KEYS)
-                transfers.load((k,), buffers(shared.k, n + step), keys, pipelines.acquire(shared.k, n + step))
-            if step > 0:
-                keys = Run(work.sequence.batch, work.head // GROUP, work.start + (step - 1) * KEYS)
-                v_full = pipelines.acquire(shared.v, n + step - 1)
-                transfers.load_only(
-                    (v.descriptor,), (v.view,), buffers(shared.v, n + step - 1), keys, v_full, call, work.sequence, True
-                )
-        n += work.steps
-        done += 1
-        item = pipelines.draw(shared.queue, done)
+    while item < work_queue.item_count(call, tiles.sizes_of(call).heads * GROUP, CONSUMERS * ROWS, False):
+        sequence, work = _work(call, item, GROUP, CONSUMERS * ROWS, shared.k.buffers[0].shape[1])
+        if work.begin < sequence.queries.end:
+            work_queue.post(shared.queue, done, sequence, work)
+            for which in gl.static_range(CONSUMERS):
+                full = pipelines.acquire(shared.q, CONSUMERS * done + which)
+                run = Run(sequence.batch, work.head, work.begin + which * ROWS)
+                transfers.load((q,), buffers(shared.q, CONSUMERS * done + which), run, full)
+            item = _load_keys(k, v, shared, call, sequence, work, n, GROUP)
+            n += work.steps
+            done += 1
+        else:
+            item = work_queue.draw(shared.queue)
+    work_queue.close(shared.queue, done)
     registers.leave()
 
 
@@ -123,12 +148,13 @@ def _consume(
     DIM: gl.constexpr = shared.k.buffers[0].shape[2]
     CONSUMERS: gl.constexpr = shared.staging.shape[0]
     scale = tiles.base2_scale(call)
-    item, done, n = registers.block_index(), 0, 0
+    done, n = 0, 0
     _turn("arrive", 0, TURNS and WHICH == CONSUMERS - 1)
-    while item < _item_count(shared, call, GROUP):
-        work = _work(shared, call, item, GROUP)
-        run = Run(work.sequence.batch, work.head, work.begin + WHICH * ROWS)
-        end = gl.where(run.first < work.sequence.queries.begin, run.first, work.sequence.queries.end)
+    while work_queue.reaches(shared.queue, done):
+        sequence, fields = work_queue.receive(shared.queue, done, call, 4)
+        work = Work(fields[0], fields[1], fields[2], fields[3])
+        run = Run(sequence.batch, work.head, work.begin + WHICH * ROWS)
+        end = gl.where(run.first < sequence.queries.begin, run.first, sequence.queries.end)
         sink = load_sinks(sinks, work.head)
         pipelines.wait(shared.q, CONSUMERS * done + WHICH)
         if Q_IN_REGISTERS:
@@ -139,7 +165,7 @@ def _consume(
         pipelines.wait(shared.k, n)
         x = hopper.warpgroup_mma_wait(0, deps=[tiles.start_scores(q, buffer(shared.k, n))])  # [ROWS, KEYS]
         pipelines.release(shared.k, n)
-        x = tiles.apply_mask(x, call, work.sequence, run.first, work.start)
+        x = masks.apply(x, call, sequence, run.first, work.start)
         x, row_max = _softmax(x, gl.full([ROWS], NO_MAX, gl.float32, gl.SliceLayout(1, x.type.layout)), scale)
         row_sum = gl.sum(x, 1)  # [ROWS]
         p = tiles.as_operand(x, shared.v.buffers[0])
@@ -155,9 +181,8 @@ def _consume(
             _turn("arrive", (WHICH + 1) % CONSUMERS, TURNS)
             x = hopper.warpgroup_mma_wait(1, deps=[scores])
             pipelines.release(shared.k, n + 1)
-            x, new_max = _softmax(
-                tiles.apply_mask(x, call, work.sequence, run.first, work.start + step * KEYS), row_max, scale
-            )
+            x = masks.apply(x, call, sequence, run.first, work.start + step * KEYS)
+            x, new_max = _softmax(x, row_max, scale)
             decay = gl.exp2(row_max - new_max)
             row_max, row_sum = new_max, row_sum * decay + gl.sum(x, 1)
             if OVERLAP:
@@ -172,10 +197,9 @@ def _consume(
         acc = hopper.warpgroup_mma(p, buffer(shared.v, n), tiles.scale_rows(acc, decay))
         pipelines.release(shared.v, n)
         n += 1
-        staging = shared.staging.index(WHICH)
+        staging = shared.staging.index(WHICH + registers.zero_from(n))  # or its addresses are held through the loop
         transfers.store_results(out, lse, staging, acc, row_max, row_sum, sink, call, run, end, GROUP)
         done += 1
-        item = pipelines.receive(shared.queue, done)
     _turn("sync", 0, TURNS and WHICH == 0)
     registers.leave()
 
@@ -211,7 +235,7 @@ def full_forward(
     LOADED: gl.constexpr = Q_IN_REGISTERS and SHARES_OPERANDS
     Q_STAGES: gl.constexpr = CONSUMERS if LOADED else 2 * CONSUMERS
     shared = Shared(
-        pipelines.new_queue(counter, CONSUMERS),
+        work_queue.new(counter, CONSUMERS),
         pipelines.new(Q_STAGES, 1, 1, (tiles.new_tiles(q, Q_STAGES),)),
         pipelines.new(STAGES, 1, CONSUMERS, (tiles.new_tiles(k, STAGES),)),
         pipelines.new(STAGES, 1, CONSUMERS, (tiles.new_tiles(k, STAGES),)),

@@ -42,7 +42,8 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     if problem.width <= NARROW:
         items = tile_count(problem, sizes.batch, sizes.q_len, 64) * heads
         options = tables.options(WINDOW_FORWARD, problem, "window")._asdict()
-        _launch(window_forward, items, *map(_descriptor, (q, k, v, o)), k, v, o, *results, *shared, **options)
+        tensors = *map(_descriptor, (q, k, v, o)), k, v, o, *results
+        _launch(window_forward, items, *tensors, *_roll_call(problem, lse, 2**18), *shared, **options)
     else:
         full = tables.options(FULL_FORWARD, problem, "full")
         items = tile_count(problem, sizes.batch, sizes.q_len, 64 * full.CONSUMERS) * heads
@@ -75,7 +76,8 @@ def _window_backward(
     items = tile_count(problem, sizes.batch, sizes.q_len, 32) * sizes.heads
     shared = batching, problem.scale, *sizes, problem.group
     options = tables.options(WINDOW_BACKWARD, problem, "window")._asdict()
-    _launch(window_backward, items, *descriptors, dq, k, v, dk, dv, lse, dlse, stats, *shared, consumers=3, **options)
+    tensors = *descriptors, dq, k, v, dk, dv, lse, dlse, stats
+    _launch(window_backward, items, *tensors, *_roll_call(problem, lse, 2**16), *shared, consumers=3, **options)
 
 
 def _full_backward(
@@ -137,6 +139,15 @@ def _start_thread(like: Tensor) -> None:
 
 def _counter(like: Tensor) -> Tensor:
     return like.new_zeros(1, dtype=torch.int32)
+
+
+def _roll_call(problem: Problem, lse: Tensor, least: int) -> tuple[Tensor, int]:
+    """For `ranges.share`. Zeroing its word takes a launch, so only calls with `least` elements of q an SM do.
+
+    On an H100 those ran for 70 us or more.
+    """
+    counted = problem.q.numel() >= least * device.current().processors
+    return (lse.new_zeros(1), 1) if counted else (lse, 0)
 
 
 def _descriptor(x: View, rows: int = 64) -> TensorDescriptor:

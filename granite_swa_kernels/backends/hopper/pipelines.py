@@ -13,19 +13,13 @@ from .compat import barrier
 from .registers import uniform
 
 K, V = gl.constexpr(0), gl.constexpr(1)  # the buffers of a pipeline of keys
+_WORDS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class Pipeline(NamedTuple):
     buffers: gl.tuple  # each [stages, ...]; an item has one stage of each
     full: gl.shared_memory_descriptor  # [stages, 1]
     empty: gl.shared_memory_descriptor
-
-
-class Queue(NamedTuple):
-    """Hands out work in order to whichever block is free. The producer draws, and tells its consumers."""
-
-    counter: gl.tensor  # in global memory, zero at launch
-    items: Pipeline
 
 
 @gluon.jit
@@ -110,29 +104,29 @@ def new_words(DTYPE: gl.constexpr, STAGES: gl.constexpr, COUNT: gl.constexpr) ->
 
 
 @gluon.jit
-def scalar(word: gl.shared_memory_descriptor) -> gl.tensor:
-    return gl.sum(word.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+def new_records(STAGES: gl.constexpr, READERS: gl.constexpr, FIELDS: gl.constexpr) -> Pipeline:
+    """For integers that the producer works out, so that the consumers need not."""
+    return new(STAGES, 1, READERS, (new_words(gl.int32, STAGES, FIELDS),))
 
 
 @gluon.jit
-def new_queue(counter: gl.tensor, READERS: gl.constexpr) -> Queue:
-    return Queue(counter, new(2, 1, READERS, (new_words(gl.int32, 2, 1),)))
-
-
-@gluon.jit
-def draw(queue: Queue, n: gl.tensor) -> gl.tensor:
-    """The block's work item number `n`, from 1. Its item 0 is its program id."""
-    item = gl.num_programs(0) + gl.atomic_add(queue.counter, 1, sem="relaxed")
-    full = acquire(queue.items, n - 1)
-    buffer(queue.items, n - 1).store(gl.full([1], item, gl.int32, gl.BlockedLayout([1], [32], [4], [0])))
+def post(records: Pipeline, n: gl.tensor, values: gl.tuple) -> None:
+    """Publishes the leading fields of record `n`. The others are 0."""
+    # The `uniform` zero keeps the tests of `field` from being hoisted into predicates.
+    field = gl.arange(0, records.buffers[0].shape[1], _WORDS) + uniform(gl.to_tensor(0))
+    record = gl.zeros_like(field)
+    for i in gl.static_range(len(values)):
+        record = gl.where(field == i, values[i].to(gl.int32), record)
+    full = acquire(records, n)
+    buffer(records, n).store(record)
     arrive(full)
-    return item
 
 
 @gluon.jit
-def receive(queue: Queue, n: gl.tensor) -> gl.tensor:
-    """What follows from a `uniform` item stays out of the threads' own registers."""
-    wait(queue.items, n - 1)
-    item = scalar(buffer(queue.items, n - 1))
-    release(queue.items, n - 1)
-    return uniform(item)
+def fields(records: Pipeline, n: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr) -> gl.tuple:
+    """Only those that are used get loaded."""
+    record = buffer(records, n)
+    values: gl.tuple = ()
+    for i in gl.static_range(FIRST, FIRST + COUNT):
+        values += (gl.sum(record.slice(i, 1, 0).load(_WORDS), 0),)
+    return values

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..common import visibility
 from ..common.softmax import LOG2E
 from ..common.visibility import Batching, Sequence, Sizes
-from .registers import block_index, here, zero_from
+from .registers import here, zero_from
 
 ROWS = gl.constexpr(64)  # of one warpgroup's matmul
 
@@ -49,13 +49,6 @@ def sizes_of(call: Call, n: gl.tensor = None) -> Sizes:
     zero = 0 if n is None else zero_from(n)
     x = [here(size) + zero for size in call.sizes]
     return Sizes(x[0], x[1], x[2], x[3], x[4], x[5])
-
-
-@gluon.jit
-def share(total: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """This block's equal part of `range(total)`."""
-    block, each, extra = block_index(), total // gl.num_programs(0), total % gl.num_programs(0)
-    return block * each + gl.minimum(block, extra), (block + 1) * each + gl.minimum(block + 1, extra)
 
 
 @gluon.jit

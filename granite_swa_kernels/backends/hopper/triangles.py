@@ -7,8 +7,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..common.softmax import HIDDEN
 from ..common.visibility import Sequence, reach
-from . import registers, tiles
+from . import masks, registers, tiles
 from .tiles import Call
 
 WIDTH = gl.constexpr(128)
@@ -30,9 +31,18 @@ def overlay(oldest: gl.tensor, newest: gl.tensor, query: gl.tensor) -> gl.tensor
 
 @gluon.jit
 def separate(x: gl.tensor, query: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The oldest and the newest tile, each with zeros in the other's triangle."""
-    newest = in_newest(query, x.shape[1])
-    return gl.where(newest, 0.0, x), gl.where(newest, x, 0.0)
+    """The oldest and the newest tile of the 16-bit `x`, each with zeros in the other's triangle.
+
+    This masks a register's two columns at once, where selects would unpack them.
+    """
+    column = tiles.columns_of(x.shape[1])[None, :]
+    # Of the pair's bits, those in the newest tile. The `uniform` zero keeps the masks from being held across heads.
+    bits = 16 * (query[:, None] + 1 - (column & 6) + registers.uniform(gl.to_tensor(0))) - 16 * (column & ~7)
+    PTX: gl.constexpr = "{ .reg .b32 m; bmsk.clamp.b32 m, 0, $3; and.b32 m, m, $2; xor.b32 $0, m, $2; mov.b32 $1, m; }"
+    oldest, newest = gl.inline_asm_elementwise(
+        PTX, "=r,=r,r,r,r", [x, gl.maximum(bits, 0)], (x.dtype, x.dtype), True, 2
+    )
+    return oldest, newest
 
 
 @gluon.jit
@@ -50,13 +60,14 @@ def needs_mask(sequence: Sequence, begin: gl.tensor, SIZE: gl.constexpr) -> gl.t
 
 @gluon.jit
 def apply_mask(x: gl.tuple, call: Call, sequence: Sequence, begin: gl.tensor, query: gl.tensor) -> gl.tuple:
-    """Masks the scores of the overlaid tile, which comes first, and of the tiles in the middle."""
+    """Masks the scores of the overlaid tile and of the middle one."""
     SIZE: gl.constexpr = x[0].shape[1]
-    start = first_key(sequence.keys.hi, begin)
-    oldest = tiles.apply_mask(x[0], call, sequence, begin, start, query, SIZE)
-    masked: gl.tuple = (
-        overlay(oldest, tiles.apply_mask(x[0], call, sequence, begin, start + WIDTH, query, SIZE), query),
-    )
-    for i in gl.static_range(1, len(x)):
-        masked += (tiles.apply_mask(x[i], call, sequence, begin, start + i * SIZE, query, SIZE),)
-    return masked
+    keys, token, start = sequence.keys, begin + query, first_key(sequence.keys.hi, begin)
+    ends = masks.of_band(keys, token, start, SIZE) | masks.of_band(keys, token, start + WIDTH, SIZE)
+    ends = masks.select(ends, x[0], HIDDEN)
+    middle = masks.select(masks.of_band(keys, token, start + SIZE, SIZE), x[1], HIDDEN)
+    if call.batching.key_mask is not None and sequence.holes:
+        oldest = masks.without_holes(ends, call, sequence, start)
+        ends = overlay(oldest, masks.without_holes(ends, call, sequence, start + WIDTH), query)
+        middle = masks.without_holes(middle, call, sequence, start + SIZE)
+    return ends, middle

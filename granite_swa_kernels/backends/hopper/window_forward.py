@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..common.arguments import SIZES, View
 from ..common.softmax import NO_MAX, load_sinks
 from ..common.visibility import Batching, Sequence, Sizes, locate, tile_count
-from . import pipelines, registers, tiles, transfers, triangles
+from . import pipelines, ranges, registers, tiles, transfers, triangles
 from .pipelines import K, Pipeline, V, buffer, buffers, slot
 from .tiles import ROWS, Call, Run
 from .transfers import Array
@@ -36,14 +36,8 @@ class QTile(NamedTuple):
     start: gl.tensor  # the first key of the three tiles
     heads_begin: gl.tensor  # the query heads that are this block's
     heads_end: gl.tensor
-    fresh: gl.tensor  # how many of the three tiles the tile before did not have
-
-
-@gluon.jit
-def _tile_range(call: Call, GROUP: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """This block's equal share of the (key head, tile, head of the group) triples."""
-    sizes = tiles.sizes_of(call)
-    return tiles.share(tile_count(call.batching, sizes, sizes.q_len, 1, ROWS) * sizes.heads * GROUP)
+    missing: gl.tensor  # how many of the three tiles lie before the sequence's keys, and are not loaded; at most 2
+    fresh: gl.tensor  # how many of the others the q tile before did not have
 
 
 @gluon.jit
@@ -58,20 +52,17 @@ def _q_tile(
     idle = begin >= sequence.queries.end
     heads_begin = kv_head * GROUP + gl.maximum(first - index * GROUP, 0)
     heads_end = gl.where(idle, heads_begin, kv_head * GROUP + gl.minimum(last - index * GROUP, GROUP))
-    fresh = gl.where(idle, 0, gl.where((tile == 0) | (loaded == 0), 3, 1))  # bad cu_seqlens may skip the first tile
-    return QTile(sequence, kv_head, begin, triangles.first_key(sequence.keys.hi, begin), heads_begin, heads_end, fresh)
+    start = triangles.first_key(sequence.keys.hi, begin)
+    missing = gl.minimum(gl.maximum(sequence.keys.begin - start, 0) // ROWS, 2)
+    fresh = gl.where((tile == 0) | (loaded == 0), 3 - missing, 1)  # bad cu_seqlens may skip the first tile
+    return QTile(sequence, kv_head, begin, start, heads_begin, heads_end, missing, gl.where(idle, 0, fresh))
 
 
 @gluon.jit
 def _produce(
-    q: tma.tensor_descriptor,
-    k: Array,
-    v: Array,
-    shared: Shared,
-    call: Call,
-    GROUP: gl.constexpr,
+    q: tma.tensor_descriptor, k: Array, v: Array, shared: Shared, call: Call, own: gl.tuple, GROUP: gl.constexpr
 ) -> None:
-    first, last = _tile_range(call, GROUP)
+    first, last = own
     n, loaded = 0, 0
     for index in range(first // GROUP, (last + GROUP - 1) // GROUP):
         q_tile = _q_tile(call, index, first, last, loaded, GROUP)
@@ -97,23 +88,23 @@ def _produce(
 
 
 @gluon.jit
-def _scores(q: gl.tensor, k: gl.shared_memory_descriptor, oldest: gl.tensor) -> gl.tuple:
+def _scores(q: gl.tensor, k: gl.shared_memory_descriptor, held: gl.tuple) -> gl.tuple:
     """The overlaid tile and the middle one, each `[ROWS, ROWS]`."""
     x: gl.tuple = ()
     for tile in gl.static_range(3):
-        x += (tiles.start_scores(q, slot(k, oldest + tile)),)
+        x += (tiles.start_scores(q, slot(k, held[tile])),)
     x = hopper.warpgroup_mma_wait(0, deps=x)
     return triangles.overlay(x[0], x[2], tiles.rows_of(ROWS)), x[1]
 
 
 @gluon.jit
-def _combine(p: gl.tuple, v: gl.shared_memory_descriptor, oldest: gl.tensor) -> gl.tensor:
+def _combine(p: gl.tuple, v: gl.shared_memory_descriptor, held: gl.tuple) -> gl.tensor:
     """The sum of the three tiles' rows, by these overlaid weights: `[ROWS, DIM]`."""
     middle = tiles.as_operand(p[1], v)
-    acc = hopper.warpgroup_mma(middle, slot(v, oldest + 1), tiles.zeros(v.shape[2]), use_acc=False, is_async=True)
-    ends = triangles.separate(p[0], tiles.rows_of(ROWS))
+    acc = hopper.warpgroup_mma(middle, slot(v, held[1]), tiles.zeros(v.shape[2]), use_acc=False, is_async=True)
+    ends = triangles.separate(p[0].to(v.dtype), tiles.rows_of(ROWS))
     for end in gl.static_range(2):
-        acc = hopper.warpgroup_mma(tiles.as_operand(ends[end], v), slot(v, oldest + 2 * end), acc, is_async=True)
+        acc = hopper.warpgroup_mma(tiles.as_operand(ends[end], v), slot(v, held[2 * end]), acc, is_async=True)
     return hopper.warpgroup_mma_wait(0, deps=[acc])
 
 
@@ -125,7 +116,7 @@ def _attend(
     sequence: Sequence,
     run: Run,
     n: gl.tensor,
-    oldest: gl.tensor,
+    held: gl.tuple,
     GROUP: gl.constexpr,
 ) -> None:
     out, lse, sinks = results
@@ -133,22 +124,24 @@ def _attend(
     pipelines.wait(shared.q, n)
     q = buffer(shared.q, n).load(tiles.operand(ROWS))  # [ROWS, DIM]
     pipelines.release(shared.q, n)
-    x = _scores(q, shared.kv.buffers[K], oldest)
+    x = _scores(q, shared.kv.buffers[K], held)
     if triangles.needs_mask(sequence, run.first, ROWS):
         x = triangles.apply_mask(x, call, sequence, run.first, tiles.rows_of(ROWS))
     scale = tiles.base2_scale(call)
     row_max = gl.maximum(gl.max(gl.maximum(x[0], x[1]), 1) * scale, NO_MAX)  # [ROWS]
     p = [gl.exp2(tile * scale - row_max[:, None]) for tile in x]
     row_sum = gl.sum(p[0] + p[1], 1)
-    acc = _combine(p, shared.kv.buffers[V], oldest)
+    acc = _combine(p, shared.kv.buffers[V], held)
     transfers.store_results(
         out, lse, slot(shared.staging, n), acc, row_max, row_sum, sink, call, run, sequence.queries.end, GROUP
     )
 
 
 @gluon.jit
-def _consume(results: gl.tuple, shared: Shared, call: Call, GROUP: gl.constexpr, WHICH: gl.constexpr) -> None:
-    first, last = _tile_range(call, GROUP)
+def _consume(
+    results: gl.tuple, shared: Shared, call: Call, own: gl.tuple, GROUP: gl.constexpr, WHICH: gl.constexpr
+) -> None:
+    first, last = own
     n, loaded = 0, 0
     for index in range(first // GROUP, (last + GROUP - 1) // GROUP):
         q_tile = _q_tile(call, index, first, last, loaded, GROUP)
@@ -157,12 +150,15 @@ def _consume(results: gl.tuple, shared: Shared, call: Call, GROUP: gl.constexpr,
             # The heads share their masks and row tests, but there are no registers to keep them in.
             run = Run(q_tile.sequence.batch, head, registers.uniform(q_tile.begin))
             turn, oldest = registers.uniform(n + head - q_tile.heads_begin), registers.uniform(loaded - 3)
-            _attend(results, shared, call, q_tile.sequence, run, turn, oldest, GROUP)
+            # A missing tile has no weight, so the next stands in for it. Its own stage may hold another sequence's NaN.
+            missing = registers.uniform(q_tile.missing)
+            held = oldest + missing, oldest + gl.maximum(missing, 1), oldest + 2
+            _attend(results, shared, call, q_tile.sequence, run, turn, held, GROUP)
         n += q_tile.heads_end - q_tile.heads_begin
     registers.leave()
 
 
-@gluon.jit(do_not_specialize=SIZES)
+@gluon.jit(do_not_specialize=[*SIZES, "counted"])
 def window_forward(
     q_descriptor: tma.tensor_descriptor,
     k_descriptor: tma.tensor_descriptor,
@@ -173,6 +169,8 @@ def window_forward(
     out_view: View,
     lse: gl.tensor,
     sinks: gl.tensor,
+    word: gl.tensor,
+    counted: gl.tensor,
     batching: Batching,
     scale: gl.tensor,
     batch: gl.tensor,
@@ -195,11 +193,13 @@ def window_forward(
         pipelines.new(KEY_STAGES, 1, 2, (tiles.new_tiles(q, KEY_STAGES), tiles.new_tiles(q, KEY_STAGES))),
         tiles.new_tiles(q, 2),
     )
+    # Of the (key head, q tile, head of the group) triples.
+    own = ranges.share(tile_count(batching, call.sizes, q_len, 1, ROWS) * heads * GROUP, word, counted)
     gl.warp_specialize(
         [
-            (_consume, (results, shared, call, GROUP, 0)),
-            (_consume, (results, shared, call, GROUP, 1)),
-            (_produce, (q, k, v, shared, call, GROUP)),
+            (_consume, (results, shared, call, own, GROUP, 0)),
+            (_consume, (results, shared, call, own, GROUP, 1)),
+            (_produce, (q, k, v, shared, call, own, GROUP)),
         ],
         [4, 4],
         [232, 40],

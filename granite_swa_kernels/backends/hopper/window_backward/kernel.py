@@ -5,14 +5,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...common.arguments import SIZES, View
-from ...common.visibility import Batching, Sizes
-from .. import pipelines, tiles
+from ...common.visibility import Batching, Sizes, tile_count
+from .. import pipelines, ranges, tiles
 from ..tiles import ROWS, Call
 from ..transfers import Array
 from .keys import Gradient, dkv_consumer
 from .queries import dq_consumer
 from .schedule import produce
-from .shared import DOUT, FIELDS, TILES, Q, Shared, new_weights
+from .shared import DOUT, FIELDS, TILES, TOKENS, Q, Shared, new_weights
 
 
 @gluon.jit
@@ -20,7 +20,7 @@ def _new_steps(like: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_me
     return gl.allocate_shared_memory(like.dtype, [COUNT, ROWS, like.block_shape[3]], gl.NVMMASharedLayout(128, 16))
 
 
-@gluon.jit(do_not_specialize=SIZES)
+@gluon.jit(do_not_specialize=[*SIZES, "counted"])
 def window_backward(
     q_descriptor: tma.tensor_descriptor,
     dout_descriptor: tma.tensor_descriptor,
@@ -37,6 +37,8 @@ def window_backward(
     lse: gl.tensor,
     dlse: gl.tensor,
     stats: gl.tensor,
+    word: gl.tensor,
+    counted: gl.tensor,
     batching: Batching,
     scale: gl.tensor,
     batch: gl.tensor,
@@ -65,7 +67,7 @@ def window_backward(
     if dlse is not None:
         rows += (pipelines.new_words(gl.float32, STAGES, ROWS),)
     shared = Shared(
-        pipelines.new(4, 1, 3, (pipelines.new_words(gl.int32, 4, FIELDS),)),
+        pipelines.new_records(4, 3, FIELDS),
         pipelines.new(KEY_STAGES, 1, TURNS, kv),
         pipelines.new(STAGES, 2, 3 - TURNS, rows),
         new_weights(q, TURNS),
@@ -74,13 +76,14 @@ def window_backward(
     )
     keys = Gradient(dk, scale, rows[Q], shared.ds, tiles.new_tiles(dk_descriptor, 1))
     values = Gradient(dv, None, rows[DOUT], shared.p, tiles.new_tiles(dv_descriptor, 1))
+    own = ranges.share(tile_count(batching, call.sizes, q_len, 1, TOKENS) * heads, word, counted)
     if TURNS == 1:
         gl.warp_specialize(
             [
                 (dq_consumer, (dq, stats, shared, call, GROUP, IN_REGISTERS, 0)),
                 (dkv_consumer, ((keys,), shared, GROUP)),
                 (dkv_consumer, ((values,), shared, GROUP)),
-                (produce, (inputs, k, v, shared, call, GROUP)),
+                (produce, (inputs, k, v, shared, call, own, GROUP)),
             ],
             [4, 4, 4],
             [176, 176, 32],
@@ -91,7 +94,7 @@ def window_backward(
                 (dq_consumer, (dq, stats, shared, call, GROUP, IN_REGISTERS, 0)),
                 (dq_consumer, (dq, stats, shared, call, GROUP, IN_REGISTERS, 1)),
                 (dkv_consumer, ((values, keys), shared, GROUP)),
-                (produce, (inputs, k, v, shared, call, GROUP)),
+                (produce, (inputs, k, v, shared, call, own, GROUP)),
             ],
             [4, 4, 4],
             [144, 176, 48],

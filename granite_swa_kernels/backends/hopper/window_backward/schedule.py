@@ -30,7 +30,6 @@ from .shared import (
     box,
     first_key,
     place,
-    post,
     read,
     sequence_of,
     steps,
@@ -38,18 +37,18 @@ from .shared import (
 
 
 @gluon.jit
-def _tile_range(call: Call, sizes: Sizes) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The block's first q tile, the end of its own, and the end of those that it passes."""
+def _end(call: Call, sizes: Sizes, last: gl.tensor) -> gl.tensor:
+    """Of the q tiles that the block passes, if its own end at `last`."""
     total = tile_count(call.batching, sizes, sizes.q_len, 1, TOKENS) * sizes.heads
-    first, last = tiles.share(total)
-    return first, last, gl.minimum(last + (sizes.hi - sizes.lo + TOKENS - 2) // TOKENS, total)
+    return gl.minimum(last + (sizes.hi - sizes.lo + TOKENS - 2) // TOKENS, total)
 
 
 @gluon.jit
-def _q_tile(call: Call, index: gl.tensor, loaded: gl.tensor) -> tuple[QTile, gl.tensor]:
+def _q_tile(call: Call, own: gl.tuple, index: gl.tensor, loaded: gl.tensor) -> tuple[QTile, gl.tensor]:
     """Also whether the block makes this q tile: it has queries, of a sequence that starts before the range ends."""
     sizes = tiles.sizes_of(call, index)
-    first, last, end = _tile_range(call, sizes)
+    first, last = own
+    end = _end(call, sizes, last)
     count = tile_count(call.batching, sizes, sizes.q_len, 1, TOKENS)
     sequence, tile = locate(call.batching, sizes, index % count, 1, TOKENS, False)
     keys, begin = sequence.keys, sequence.queries.begin + tile * TOKENS
@@ -112,13 +111,15 @@ def _load_step(inputs: gl.tuple, shared: Shared, call: Call, q_tile: QTile, n: g
 
 
 @gluon.jit
-def produce(inputs: gl.tuple, k: Array, v: Array, shared: Shared, call: Call, GROUP: gl.constexpr) -> None:
-    index, _last, end = _tile_range(call, tiles.sizes_of(call))
+def produce(
+    inputs: gl.tuple, k: Array, v: Array, shared: Shared, call: Call, own: gl.tuple, GROUP: gl.constexpr
+) -> None:
+    index, end = own[0], _end(call, tiles.sizes_of(call), own[1])
     done, loaded = 0, 0
     while tl.condition(index < end, disable_licm=True):
-        q_tile, made = _q_tile(call, index, loaded)
+        q_tile, made = _q_tile(call, own, index, loaded)
         if made:
-            post(shared, done, q_tile)
+            pipelines.post(shared.q_tiles, done, q_tile)
             for n in tl.range(loaded, q_tile.loaded, disable_licm=True):
                 _load_keys(k, v, shared, call, read(shared, registers.afresh(done)), n)
             done = registers.afresh(done)
@@ -126,5 +127,5 @@ def produce(inputs: gl.tuple, k: Array, v: Array, shared: Shared, call: Call, GR
                 _load_step(inputs, shared, call, read(shared, done), done * steps(GROUP) + step, GROUP)
             done, loaded = done + 1, read(shared, done).loaded
         index += 1
-    post(shared, done, ())
+    pipelines.post(shared.q_tiles, done, ())
     registers.leave()

@@ -95,25 +95,8 @@ def box(tile: gl.shared_memory_descriptor, ROW: gl.constexpr, COLUMN: gl.constex
 
 
 @gluon.jit
-def post(shared: Shared, n: gl.tensor, q_tile: gl.tuple) -> None:
-    """Publishes the leading fields of the block's q tile `n`."""
-    # The `uniform` zero keeps the tests of `field` from being hoisted into predicates.
-    field = gl.arange(0, FIELDS, gl.BlockedLayout([1], [32], [4], [0])) + registers.uniform(gl.to_tensor(0))
-    record = gl.zeros_like(field)
-    for i in gl.static_range(len(q_tile)):
-        record = gl.where(field == i, q_tile[i].to(gl.int32), record)
-    full = pipelines.acquire(shared.q_tiles, n)
-    buffer(shared.q_tiles, n).store(record)
-    pipelines.arrive(full)
-
-
-@gluon.jit
 def read(shared: Shared, n: gl.tensor) -> QTile:
-    """Only the fields that are used get loaded."""
-    record = buffer(shared.q_tiles, n)
-    x: gl.tuple = ()
-    for i in gl.static_range(FIELDS):
-        x += (pipelines.scalar(record.slice(i, 1, 0)),)
+    x = pipelines.fields(shared.q_tiles, n, 0, FIELDS)
     return QTile(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11], x[12], x[13], x[14], x[15])
 
 
