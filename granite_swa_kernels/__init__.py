@@ -9,14 +9,15 @@ if TYPE_CHECKING:
     from .hf import GraniteSWAConfig as GraniteSWAConfig
     from .hf import GraniteSWAForCausalLM as GraniteSWAForCausalLM
     from .hf import GraniteSWAModel as GraniteSWAModel
+    from .hf import enable as enable
 
 __version__ = "0.1.0"
-# The wrappers are left out, so that `import *` works without transformers.
+# What needs transformers is left out, so that `import *` works without transformers.
 __all__ = ["apply_rope", "attention", "attention_varlen", "attention_with_kvcache", "merge_attention"]
-_WRAPPERS = ("GraniteSWAConfig", "GraniteSWAForCausalLM", "GraniteSWAModel")
+_IN_HF = ("GraniteSWAConfig", "GraniteSWAForCausalLM", "GraniteSWAModel", "enable")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _WRAPPERS:
+    if name in _IN_HF:
         return getattr(importlib.import_module(".hf", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

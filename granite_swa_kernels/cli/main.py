@@ -1,4 +1,4 @@
-"""The command line: `python -m granite_swa_kernels demo | info | tune`."""
+"""The command line: `python -m granite_swa_kernels demo | info | run | tune`."""
 
 import argparse
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..backends.problem import MAX_TOKENS
-from . import info
+from . import info, run
 from .tune import command as tune
 
 
@@ -31,6 +31,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("info", help="print the versions, the device and the usable backends").set_defaults(
         run=lambda args: info.run()
     )
+
+    runner = commands.add_parser("run", help="run a program unchanged, and enable each supported model that it loads")
+    runner.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module, as for `python -m`")
+    runner.add_argument(
+        "program", nargs=argparse.PARSER, metavar="PROGRAM", help="a Python script or a command, then its arguments"
+    )
+    runner.set_defaults(run=lambda args: run.run(args.program[0], args.is_module, args.program[1:]))
 
     tuner = commands.add_parser("tune", help="time the kernels on this GPU and save the best settings")
     tune.add_arguments(tuner)

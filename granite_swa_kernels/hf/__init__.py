@@ -23,7 +23,14 @@ AttentionInterface.register(PAGED_NAME, paged_attention_forward)
 AttentionInterface.register(PARALLEL_NAME, parallel_attention_forward)
 AttentionMaskInterface.register(NAME, build_mask)
 
+# The models that the tests hold to eager attention, and that `granite-swa run` enables.
+MODEL_TYPES = (
+    *("granite_swa", "granitemoe_swa", "gpt_oss", "flint", "mimo_v2_flash", "openai_privacy_filter"),
+    *("gemma2", "gemma3_text", "mistral", "qwen3"),
+)
+
 __all__ = [
+    "MODEL_TYPES",
     "NAME",
     "GraniteSWAConfig",
     "GraniteSWAForCausalLM",

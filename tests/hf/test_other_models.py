@@ -1,4 +1,4 @@
-"""The other models that pass sinks, and the masks and options that are refused."""
+"""The other supported models, and the masks and options that are refused."""
 
 import pytest
 import torch
@@ -20,6 +20,10 @@ def require(model_type):
         ("granitemoe_swa", EXPERTS),
         ("gpt_oss", EXPERTS),
         ("flint", {}),
+        ("gemma2", {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}),
+        ("gemma3_text", {"query_pre_attn_scalar": 9}),
+        ("mistral", {"layer_types": ["sliding_attention"] * 2}),
+        ("qwen3", {"use_sliding_window": True}),
         ("mimo_v2_flash", {"v_head_dim": 32, "num_key_value_heads": 1, "mlp_layer_types": ["dense", "dense"]}),
     ],
 )

@@ -1,0 +1,26 @@
+"""The `run` command: becomes the Python that runs the program, with `startup/sitecustomize.py` on its path.
+
+Processes that the program starts inherit that path. Servers and launchers load their models in those.
+"""
+
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+STARTUP = Path(__file__).absolute().with_name("startup")
+
+
+def run(program: str, is_module: bool, arguments: Sequence[str]) -> NoReturn:
+    if is_module:
+        command = [sys.executable, "-m", program]
+    elif os.path.exists(program):
+        command = [sys.executable, "--", program]
+    elif installed := shutil.which(program):
+        command = [installed]
+    else:
+        sys.exit(f"granite-swa run: {program!r} is neither a file nor a command on the PATH")
+    path = os.pathsep.join(filter(None, (str(STARTUP), os.environ.get("PYTHONPATH"))))
+    os.execve(command[0], [*command, *arguments], os.environ | {"PYTHONPATH": path})

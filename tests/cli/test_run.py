@@ -1,0 +1,146 @@
+"""`granite-swa run`, each time in a process of its own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from tests.hf.tiny import VOCAB, stock_model
+
+RUN = ["-m", "granite_swa_kernels", "run"]
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": os.pathsep.join(["site", str(Path(__file__).parents[2])]),
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+PROGRAM = """
+import json, os, sys
+os.environ["HF_HOME"] = "chosen"
+import neighbour, huggingface_hub.constants, transformers
+from transformers import AutoConfig, AutoModelForCausalLM as Auto, GraniteSWAForCausalLM
+
+def kind(model):
+    return model.config._attn_implementation, type(model.model.layers[0].self_attn).__module__.partition(".")[0]
+
+small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9, "intermediate_size": 8}
+found = {
+    "auto": kind(Auto.from_pretrained("model")),
+    "class": kind(GraniteSWAForCausalLM.from_pretrained("model", output_loading_info=True)[0]),
+    "config": kind(Auto.from_config(AutoConfig.from_pretrained("model"))),
+    "by name": kind(Auto.from_pretrained("model", attn_implementation="granite_swa")),
+    "asked": kind(Auto.from_pretrained("model", attn_implementation="eager")),
+    "asked in the config": kind(Auto.from_config(AutoConfig.from_pretrained("model", attn_implementation="eager"))),
+    "unsupported": kind(Auto.from_config(AutoConfig.for_model("llama", **small))),
+    "rest": [sys.customised, __name__, sys.argv[1:], huggingface_hub.constants.HF_HOME],
+}
+open(f"found{os.environ.get('RANK', '')}.json", "w").write(json.dumps(found))
+sys.exit(int("RANK" not in os.environ) * 7)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    stock_model().save_pretrained(tmp_path / "model")
+    (tmp_path / "my program.py").write_text(PROGRAM)
+    (tmp_path / "neighbour.py").touch()
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("import sys; sys.customised = True")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "files"),
+    [
+        ([*RUN, "my program.py"], 7, ["found"]),
+        pytest.param([*RUN, "-m", "my program"], 7, ["found"], marks=pytest.mark.slow),
+        pytest.param(
+            [
+                "-m",
+                "torch.distributed.run",
+                "--standalone",
+                "--local-addr=127.0.0.1",
+                "--nproc-per-node=2",
+                *RUN,
+                "my program.py",
+            ],
+            0,
+            ["found0", "found1"],
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["script", "module", "torchrun"],
+)
+def test_a_program_runs_unchanged(command, status, files, folder):
+    arguments = ["-m", "--help", "$(a b); 'c"]
+    done = subprocess.run(
+        [sys.executable, *command, *arguments], cwd=folder, env=ENVIRONMENT, capture_output=True, text=True
+    )
+    assert done.returncode == status, done.stderr
+    ours, stock = ["granite_swa", "granite_swa_kernels"], ["eager", "transformers"]
+    for name in files:
+        assert json.loads((folder / f"{name}.json").read_text()) == {
+            **dict.fromkeys(("auto", "class", "config", "by name"), ours),
+            **dict.fromkeys(("asked", "asked in the config"), stock),
+            "unsupported": ["sdpa", "transformers"],
+            "rest": [True, "__main__", arguments, "chosen"],
+        }
+
+
+def test_a_missing_program_is_named(tmp_path):
+    done = subprocess.run(
+        [sys.executable, *RUN, "absent.py"], cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr.strip()) == (
+        1,
+        "granite-swa run: 'absent.py' is neither a file nor a command on the PATH",
+    )
+
+
+@pytest.mark.slow
+def test_transformers_serve(folder):
+    if not transformers.utils.import_utils.is_serve_available():
+        pytest.skip("needs FastAPI, uvicorn and openai")
+    prompt = [5, 17, 3, 88, 41, 9, 61]
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="0")
+    tokenizer.chat_template = " ".join(map(str, prompt))
+    tokenizer.save_pretrained(folder / "model")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
+    environment = ENVIRONMENT | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
+    message = {"role": "user", "content": "The template is the whole prompt."}
+    body = {"model": "model", "messages": [message], "max_tokens": 9, "temperature": 0, "stream": False}
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with (folder / "log").open("w") as log:
+        command = [sys.executable, *RUN, "transformers", "serve", "model", *options]
+        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+    try:
+        while server.poll() is None and not listens(port):
+            time.sleep(0.2)
+        assert server.poll() is None, (folder / "log").read_text()
+        answer = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300))
+    finally:
+        server.terminate()
+        server.wait()
+    expected = stock_model().cpu().generate(torch.tensor([prompt]), max_new_tokens=9, do_sample=False)[0, len(prompt) :]
+    assert answer["choices"][0]["message"]["content"].split() == list(map(str, expected.tolist()))
+    assert "granite-swa run: enabled GraniteSWAForCausalLM" in (folder / "log").read_text()
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
