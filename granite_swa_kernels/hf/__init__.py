@@ -12,6 +12,7 @@ except ImportError as error:
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from .adapters import train_sinks
 from .cache import in_place
 from .layer import NAME, PAGED_NAME, PARALLEL_NAME, attention_forward, paged_attention_forward
 from .mask import build_mask
@@ -38,4 +39,5 @@ __all__ = [
     "context_parallel",
     "enable",
     "in_place",
+    "train_sinks",
 ]

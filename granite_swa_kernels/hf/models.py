@@ -4,6 +4,7 @@ The classes keep their parents' names: transformers saves the name in `config.ar
 """
 
 import copy
+from importlib import import_module
 from typing import Any, TypeVar
 
 import transformers
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils.import_utils import is_tracing
 
-from . import configs
+from . import adapters, configs
 from .batching import InitContinuousBatching
 from .generation import PrepareCache, new_cache
 from .layer import NAME
@@ -23,10 +24,11 @@ from .packing import DOCUMENTS, find_documents
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def enable(model: Model) -> Model:
+def enable(model: Model, *, liger: bool = False) -> Model:
     """Switches one loaded transformers model, or a module that wraps one, to the fused kernels. Returns it.
 
-    The model gets its own copy of its config.
+    The model gets its own copy of its config. With `liger`, a GraniteSWA model also trains with Liger's fused loss and
+    SwiGLU, and such a step returns no logits.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"enable needs a transformers model, got {type(model).__name__}")
@@ -36,12 +38,15 @@ def enable(model: Model) -> Model:
     outer = parts[0]
     if outer.config._attn_implementation != NAME and not outer._can_set_attn_implementation():
         raise ValueError(f"{type(outer).__name__} does not use transformers' attention interface")
+    if liger:
+        import_module(".liger", __package__).apply(outer)
     if configs.SetAttention.name not in vars(outer):
         configs.own_configs(outer, model)
         configs.SetAttention(outer)
     outer.set_attn_implementation(NAME)
     if _before_forward not in outer.base_model._forward_pre_hooks.values():
         outer.base_model.register_forward_pre_hook(_before_forward, with_kwargs=True)
+    adapters.watch(outer.base_model)
     for part in reversed(parts):  # inner models first, so that each module follows its own model's config
         fuse(part)
     if isinstance(outer, GenerationMixin):

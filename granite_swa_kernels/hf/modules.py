@@ -152,7 +152,11 @@ def fuse(model: PreTrainedModel) -> None:
     """Modules of any other class, subclasses included, keep their own forward."""
     for module in model.modules():
         if fused := _FUSED.get(type(module)):
-            module.__class__ = fused
+            change_class(module, fused)
             vars(module).setdefault("config", model.config)
-            if "_old_forward" in vars(module):  # what `device_map`'s hook calls, bound when it was attached
-                module._old_forward = fused.forward.__get__(module)
+
+
+def change_class(module: Any, subclass: Any) -> None:
+    module.__class__ = subclass
+    if "_old_forward" in vars(module):  # what `device_map`'s hook calls, bound when it was attached
+        module._old_forward = subclass.forward.__get__(module)

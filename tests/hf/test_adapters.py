@@ -1,0 +1,104 @@
+"""Sinks beside LoRA."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+
+from granite_swa_kernels import hf
+
+from .tiny import DEVICE, assert_same, stock_model, tokens
+
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings("error:PEFT leaves")
+LORA = {"r": 2, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"}
+
+
+def adapted(model, name="default", **options):
+    return peft.get_peft_model(model, peft.LoraConfig(**LORA | options), name)
+
+
+def sinks(model):
+    return [x for name, x in model.named_parameters() if name.endswith("sinks")]
+
+
+def trained(model):
+    optimizer = torch.optim.Adam([x for x in model.parameters() if x.requires_grad], 0.2)
+    for _ in range(2):
+        model(tokens(), labels=tokens()).loss.backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize(("name", "safe", "switch"), [("default", True, hf.enable), ("other", False, lambda x: x)])
+def test_trained_sinks_survive_saving_and_merging_without_this_package(name, safe, switch, tmp_path):
+    model, untrained = trained(hf.train_sinks(adapted(switch(stock_model()), name))), stock_model()
+    assert all((x - y).abs().min() > 0.01 for x, y in zip(sinks(model), sinks(untrained), strict=True))
+    expected = model(tokens()).logits
+    with model.disable_adapter():
+        assert_same(model(tokens()).logits, untrained(tokens()).logits)
+    model = copy.deepcopy(model)
+    model.save_pretrained(tmp_path, safe_serialization=safe)
+    loaded = peft.PeftModel.from_pretrained(untrained, tmp_path / name.replace("default", ""))
+    assert_same(loaded(tokens()).logits, expected)
+    assert_same(loaded.merge_and_unload()(tokens()).logits, expected)
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").to(DEVICE)
+    assert_same(merged(tokens()).logits, expected)
+
+
+def test_trainer_saves_and_resumes_them(tmp_path):
+    def train(**options):
+        model = hf.train_sinks(adapted(hf.enable(stock_model())))
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=2, save_steps=1, learning_rate=0.2, report_to=[], disable_tqdm=True
+        )
+        transformers.Trainer(
+            model, arguments, train_dataset=[{"input_ids": x, "labels": x} for x in tokens().cpu()]
+        ).train(**options)
+        return sinks(model)
+
+    assert_same(train(), train(resume_from_checkpoint=str(tmp_path / "checkpoint-1")))
+
+
+def test_16_bit_sinks_train_in_the_adapters_float32():
+    model = hf.train_sinks(adapted(hf.enable(stock_model().bfloat16())))
+    model(tokens(), labels=tokens()).loss.backward()
+    assert {(x.dtype, bool(x.grad.any())) for x in sinks(model)} == {(torch.float32, True)}
+
+
+def test_sinks_that_peft_copied_are_left_to_it(tmp_path):
+    model = adapted(hf.enable(stock_model()), target_modules=["up_proj"], modules_to_save=["layers.0.self_attn"])
+    expected = trained(hf.train_sinks(model))(tokens()).logits
+    model.save_pretrained(tmp_path)
+    assert_same(peft.PeftModel.from_pretrained(stock_model(), tmp_path)(tokens()).logits, expected)
+
+
+@pytest.mark.parametrize("enabled", ["before", "after"])
+def test_sinks_that_an_adapter_would_lose_are_reported(enabled, tmp_path):
+    model = adapted(hf.enable(stock_model())) if enabled == "before" else hf.enable(adapted(stock_model()))
+    model.save_pretrained(tmp_path)
+    sinks(model)[1].requires_grad_()
+    for save in (lambda: model.save_pretrained(tmp_path), model.state_dict):
+        with pytest.warns(UserWarning, match="train_sinks"):
+            save()
+    hf.train_sinks(model).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="train_sinks"):
+        peft.get_peft_model_state_dict(model)
+    with pytest.warns(UserWarning, match="train_sinks"):
+        peft.PeftModel.from_pretrained(hf.enable(stock_model()), tmp_path).save_pretrained(tmp_path / "again")
+
+
+def test_a_whole_models_state_is_no_cause_for_a_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert "model.layers.0.self_attn.sinks" in hf.enable(stock_model()).state_dict()
+
+
+def test_what_has_no_adapter_or_no_sinks_is_refused():
+    with pytest.raises(TypeError, match="get_peft_model"):
+        hf.train_sinks(stock_model())
+    with pytest.raises(ValueError, match="no sinks"):
+        hf.train_sinks(adapted(stock_model("qwen3")))
