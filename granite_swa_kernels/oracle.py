@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 _SCORES_AT_ONCE = 2**24
+_FEW = 1024  # errors of the largest size that would add up to all of a result's
+_NEIGHBOURS = 16
 
 
 class Error(NamedTuple):
@@ -43,10 +45,45 @@ def errors(results: Mapping[str, Tensor], *inputs: Any, rows: slice | None = Non
     """Measures each result. `inputs` (q, k, v and perhaps sinks) and `options` go to `reference`.
 
     The largest and the RMS error may each be twice that of plain PyTorch in the inputs' dtype, plus one rounding.
+    In a small sample PyTorch's may be small by luck, so there it is the largest on this input and on 16 that are a
+    rounding or so away. The result's own error is always that on this input alone.
 
     To check part of a long input, pass `rows`, the query rows to compare (`out`, `lse` and `dq` only), or slice the
     inputs and results alike down to one sequence or one key head with its query heads.
     """
+    found = _errors(results, inputs, rows, options)
+    for neighbour in range(_NEIGHBOURS):
+        if not (unlucky := [name for name, e in found.items() if not e.passed and _rests_on_few(e, results[name])]):
+            break
+        generator = torch.Generator(inputs[0].device).manual_seed(neighbour)
+        nearby = [_nudged(x, inputs[0].dtype, generator) for x in (*inputs[:3], options.get("dout"))]
+        bounds = _errors(
+            {x: results[x] for x in unlucky}, (*nearby[:3], *inputs[3:]), rows, options | {"dout": nearby[3]}
+        )
+        for name, bound in bounds.items():
+            e = found[name]
+            found[name] = Error(
+                e.largest, max(e.largest_allowed, bound.largest_allowed), e.rms, max(e.rms_allowed, bound.rms_allowed)
+            )
+    return found
+
+
+def _rests_on_few(error: Error, result: Tensor) -> bool:
+    """A result is a small sample if it has few numbers, or if a few of them carry its error."""
+    return result.numel() * error.rms_allowed**2 <= _FEW * error.largest_allowed**2
+
+
+def _nudged(x: Tensor | None, dtype: torch.dtype, generator: torch.Generator) -> Any:
+    """A few roundings of `dtype` away, so that each later rounding falls anew."""
+    if x is None:
+        return None
+    noise = torch.randn(x.shape, dtype=torch.float64, device=x.device, generator=generator)
+    return (x.detach() * (1 + max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps) * noise)).to(x.dtype)
+
+
+def _errors(
+    results: Mapping[str, Tensor], inputs: Any, rows: slice | None, options: dict[str, Any]
+) -> dict[str, Error]:
     dtype = inputs[0].dtype
     exact = reference(*inputs, rows=rows, **options)
     # In float64, plain PyTorch is the reference itself, so its error is estimated from float32's.

@@ -3,10 +3,12 @@
 `GRANITE_SWA_TEST_RUNNER=gpu|ptxsim|interpreter` overrides the choice.
 """
 
+import collections
 import importlib
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -32,8 +34,31 @@ INTERPRETER_TILES = {
 }
 
 
+PASSED = collections.Counter()  # the tests in which each backend ran
+
+
 def pytest_report_header():
     return f"kernels run on: {RUNNER}"
+
+
+def pytest_runtest_logreport(report):
+    """Under xdist, the workers' reports bring their `user_properties` here."""
+    if report.when == "call" and report.passed:
+        PASSED.update(name for key, name in set(report.user_properties) if key == "backend")
+
+
+def pytest_terminal_summary(terminalreporter):
+    places = {
+        "gpu": "on " + (torch.cuda.get_device_name() if RUNNER == "gpu" else ""),
+        "ptxsim": "compiled, in the ptxsim simulator, and not on a GPU",
+        "interpreter": "in Triton's interpreter, and not on a GPU",
+    }
+    terminalreporter.section("backends")
+    for name, backend in registry.DECLARED.items():
+        place = "on the CPU" if backend.architectures is None and RUNNER != "gpu" else places[RUNNER]
+        terminalreporter.line(
+            f"{name:<8}" + (f"{PASSED[name]} tests passed {place}" if PASSED[name] else "did not run")
+        )
 
 
 def pytest_runtest_setup(item):
@@ -47,6 +72,19 @@ def _independent():
     plans.clear()  # They outlive a patched table or launcher.
     yield
     torch.cuda.empty_cache()  # Workers share one GPU.
+
+
+@pytest.fixture(autouse=True)
+def _note_backends(request):
+    """Each test starts without plans, so a backend that it runs gets planned."""
+    attempt = dispatch._plan
+
+    def noting(backend, *arguments):
+        attempt(backend, *arguments)
+        request.node.user_properties.append(("backend", backend.name))
+
+    with mock.patch.object(dispatch, "_plan", noting):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -22,9 +22,7 @@ def run(which: Pass, problem: AnyProblem, requested: str, *results: Any) -> None
     """Adds the pass to the plan that is being recorded. Kernels compile now, so nothing is written if they fail."""
     for backend in _candidates(which, problem, requested):
         try:
-            with recording.attempt():
-                getattr(backend.launchers(), which)(problem, *results)
-            return
+            return _plan(backend, which, problem, results)
         except BrokenError as error:
             # Backends draw different dropout masks, so one pass cannot change its backend alone.
             if requested != "auto" or (isinstance(problem, Problem) and problem.dropout_p):
@@ -37,6 +35,11 @@ def choose(which: Pass, problem: AnyProblem, requested: str) -> str:
     """The name of the backend that `run` tries first."""
     with torch.cuda.device_of(problem.q):
         return next(_candidates(which, problem, requested)).name
+
+
+def _plan(backend: Backend, which: Pass, problem: AnyProblem, results: tuple[Any, ...]) -> None:
+    with recording.attempt():
+        getattr(backend.launchers(), which)(problem, *results)
 
 
 def _candidates(which: Pass, problem: AnyProblem, requested: str) -> Iterator[Backend]:

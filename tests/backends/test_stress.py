@@ -10,26 +10,24 @@ import functools
 import itertools
 import math
 import os
-from unittest import mock
 
 import pytest
 import torch
 
-from granite_swa_kernels import flash_attn, merge_attention, oracle
+from granite_swa_kernels import flash_attn, merge_attention
 from tests.support import attend
 
 from .draws import FAMILY_SIZE, Case
 
 MODE = os.environ.get("GRANITE_SWA_STRESS", "quick")  # or `long`, or one seed, or `first:stop`
-SAMPLES = (1, 8, 64)
 
 
 @pytest.fixture(scope="module")
 def tally():
-    counts = collections.defaultdict(collections.Counter)
+    counts = collections.Counter()
     yield counts
     for backend, count in counts.items():
-        print(f"\n{backend}: {count['passed']} cases passed, {count['redrawn']} of them on a larger sample", end="")
+        print(f"\n{backend}: {count} cases passed", end="")
 
 
 def seeds(backend, quick, long):
@@ -37,38 +35,6 @@ def seeds(backend, quick, long):
         return [first + n for first in (0, quick if backend == "eager" else FAMILY_SIZE) for n in range(quick)]
     first, _, stop = (f"0:{long}" if MODE == "long" else MODE).partition(":")
     return range(int(first), int(stop or int(first) + 1))
-
-
-def measure(verify):
-    """The errors that `verify` would have the oracle judge. Its other assertions stand."""
-    found = {}
-    with mock.patch.object(oracle, "check", lambda *args, **options: found.update(oracle.errors(*args, **options))):
-        verify()
-    assert found
-    return found
-
-
-def pooled(errors):
-    """The error of several samples as one. Its bounds are no wider than the oracle's for their concatenation."""
-    table = torch.tensor(errors, dtype=torch.float64)
-    return oracle.Error(*table[:, :2].amax(0).tolist(), *table[:, 2:].square().mean(0).sqrt().tolist())
-
-
-def judge(seed, verify):
-    """The bound is twice plain PyTorch's error, and on a handful of numbers that may be small by luck.
-
-    So a case that exceeds it is judged together with more sets of values for the same call, up to `SAMPLES[-1]`.
-    Returns how many it took.
-    """
-    samples = []
-    for size in SAMPLES:
-        while len(samples) < size:
-            torch.manual_seed(seed + (len(samples) << 20))
-            samples.append(measure(lambda: verify(seed)))
-        errors = {name: pooled([found[name] for found in samples]) for name in samples[0]}
-        if not (failed := {name: error for name, error in errors.items() if not error.passed}):
-            return size
-    raise AssertionError(failed)
 
 
 @pytest.fixture
@@ -79,8 +45,9 @@ def stress(tally, request, monkeypatch, device, half):
         failures = []
         for seed in seeds(backend, quick, long):
             try:
-                needed = judge(seed, lambda seed: verify(Case(seed, backend, device, half)))
-                tally[backend].update(passed=1, redrawn=needed > 1)
+                torch.manual_seed(seed)
+                verify(Case(seed, backend, device, half))
+                tally[backend] += 1
             except Exception as error:
                 failures.append(f"GRANITE_SWA_STRESS={seed} python -m pytest '{request.node.nodeid}'\n    {error!r}")
                 if str(seed) == MODE:
@@ -135,6 +102,8 @@ def test_flash_attn(stress):
         case.family = case.family._replace(batching=case.choice(["dense", "packed"]))
         call = case.call()
         call.options.pop("q_offset", None)
+        if not call.options["causal"] and (call.options["window"] or 0) > call.k.shape[-3]:
+            call.options["window"] = None  # as flash-attn takes it
         call.verify("eager", as_flash_attn)
 
     stress("eager", verify, 10, 200)
