@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 _SCORES_AT_ONCE = 2**24
-_FEW = 1024  # errors of the largest size that would add up to all of a result's
+_FEW = 4096  # errors of the largest size that would add up to all of a result's
 _NEIGHBOURS = 16
 
 
@@ -86,10 +86,11 @@ def _errors(
 ) -> dict[str, Error]:
     dtype = inputs[0].dtype
     exact = reference(*inputs, rows=rows, **options)
-    # In float64, plain PyTorch is the reference itself, so its error is estimated from float32's.
+    # In float64, plain PyTorch is the reference itself. Its error is estimated from float32's, and is once more in
+    # every difference from it.
     plain_dtype = torch.float32 if dtype == torch.float64 else dtype
     plain = reference(*inputs, rows=rows, dtype=plain_dtype, **options)
-    margin = 2 * torch.finfo(dtype).eps / torch.finfo(plain_dtype).eps
+    margin = 2 if dtype == plain_dtype else 3 * torch.finfo(dtype).eps / torch.finfo(plain_dtype).eps
     accumulator = torch.finfo(torch.promote_types(dtype, torch.float32))
     found = {}
     for name, result in results.items():

@@ -1,6 +1,7 @@
 """What only the hand-synchronised kernels need: any order of events, every variant, and their resources."""
 
 import re
+from importlib import import_module
 
 import pytest
 import torch
@@ -84,13 +85,14 @@ def reached_from_waits(ptx, stop):
 
 
 @pytest.mark.parametrize("name", CLASSES)
-def test_a_barrier_and_a_fence_stand_between_a_wait_and_the_next_hand_over(simulate, device, name):
+def test_a_barrier_and_a_fence_stand_between_a_wait_and_the_next_hand_over(hopper, device, name, monkeypatch):
     """A slot that goes round again before a slow warp has seen its phase hangs that warp, and TMA may overtake reads
     of a slot unless a fence comes first. The simulator shows neither, and some of these barriers are Triton's own.
     """
-    with simulate(sm_count=3) as simulator:
-        call_of(name, device, packed=True).run("hopper")
-    kernels = [launch.ptx for launch in simulator.launches if "mbarrier" in launch.ptx]
+    launching, planned = import_module("granite_swa_kernels.backends.common.launching"), []
+    monkeypatch.setattr(launching, "keep_alive", planned.append)
+    call_of(name, device, packed=True).run("hopper")
+    kernels = [kernel.asm["ptx"] for kernel in planned if "mbarrier" in kernel.asm["ptx"]]
     assert len(kernels) == 2
     load, arrival = r"mbarrier::complete_tx", r"mbarrier\.arrive\.shared|expect_tx.*, 0;"
     for ptx in kernels:
