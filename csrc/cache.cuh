@@ -3,7 +3,7 @@
 
 #include <cuda_fp8.h>
 
-#include "params.h"
+#include "piece.cuh"
 #include "ptx.cuh"
 
 namespace granite_swa {
@@ -14,15 +14,6 @@ constexpr bool kIsFp8 = std::is_same_v<C, Fp8>;
 template <class C>
 constexpr int kChunk = 16 / sizeof(C);  // elements in 16 bytes
 
-template <class X>
-__device__ X element(const Numbers& x, int row, int column) {
-  return static_cast<const X*>(x.data)[row * x.row + column * x.column];
-}
-
-__device__ inline int64_t integer(const Numbers& x, int row, int column) {
-  return x.type == Type::kI32 ? element<int32_t>(x, row, column) : element<int64_t>(x, row, column);
-}
-
 // A token's row: in a page of the cache, among the new tokens, or nowhere.
 struct alignas(8) Place {
   static constexpr int kHidden = -1, kNew = -2;
@@ -32,13 +23,13 @@ struct alignas(8) Place {
 // One key head of one sequence. Its tokens before `length` are in the cache, and those from there to `end` are new.
 struct KVSequence {
   int batch, head, length, end;
+  int new_begin;  // the first new token's row of k and v
   bool bad;  // whether this thread has met a length or a page that the cache cannot have
 
-  __device__ KVSequence(const Params& p, int index) : batch(index / p.heads % p.batch), head(index % p.heads) {
-    const int64_t given = p.lengths.data ? integer(p.lengths, 0, batch) : p.length;
-    bad = given < 0 || given > p.limit - p.new_len;  // it then counts as empty, and stores nothing
-    length = bad ? 0 : given;
-    end = bad ? 0 : length + p.new_len;
+  // A bad one counts as empty, and stores nothing.
+  __device__ KVSequence(const Params& p, const Piece& piece)
+      : batch(piece.batch), head(int(blockIdx.x) % p.heads), new_begin(piece.q_begin), bad(piece.end == kBad) {
+    end = max(piece.end, 0), length = max(end - new_tokens(p, piece.q_end - piece.q_begin), 0);
   }
 
   __device__ float scale(const Numbers& x) const { return x.data ? element<float>(x, batch, head) : 1.f; }
@@ -55,8 +46,9 @@ struct KVSequence {
   __device__ Place source_of(const Params& p, int token, int stop) {
     if (token >= stop) return {Place::kHidden, 0};
     const bool shown = token >= p.mask_len || element<bool>(p.key_mask, batch, token);
-    const Place slot = slot_of(p, token), place = token < length ? slot : Place{Place::kNew, token - length};
-    return {shown ? place.page : Place::kHidden, place.row};
+    const Place slot = slot_of(p, token);
+    const Place place = token < length ? slot : Place{Place::kNew, new_begin + token - length};
+    return {shown && slot.page != Place::kHidden ? place.page : Place::kHidden, place.row};
   }
 
   template <class X>
@@ -113,17 +105,18 @@ __device__ void append(const Params& p, KVSequence kv, int part, int parts) {
 #pragma unroll 1
   for (int token = start + (part + 1) * warps - 1 - threadIdx.x / 32; token < stop; token += parts * warps) {
     const Place to = kv.slot_of(p, token);
-    const T* from = kv.row<const T>(value ? p.v : p.k, kv.batch, token - kv.length) + column;
+    const T* from = kv.row<const T>(value ? p.v : p.k, kv.batch, kv.new_begin + token - kv.length) + column;
     const uint4 chunk = to_cache<C>(from, kv.scale(value ? p.v_scale : p.k_scale));
     if (to.page == Place::kHidden) continue;
     *reinterpret_cast<uint4*>(kv.row<C>(value ? p.v_cache : p.k_cache, to.page, to.row) + column) = chunk;
   }
 }
 
-// One block for each sequence and key head along x, and for each share along y.
+// One block for each tile of new tokens and each key head.
 template <class T, class C>
 __global__ void append_apart(const __grid_constant__ Params p) {
-  append<T, C>(p, KVSequence(p, blockIdx.x), blockIdx.y, gridDim.y);
+  const Piece piece = find_piece(p, int(blockIdx.x) / p.heads);
+  if (row_count(p, piece) > 0) append<T, C>(p, KVSequence(p, piece), piece.tile, tile_count(p, piece));
 }
 
 }  // namespace granite_swa

@@ -9,7 +9,7 @@ namespace granite_swa {
 
 constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 constexpr float kNoMax = -1e38f;  // a row's maximum before it has seen a key; finite, so that differences are not NaN
-constexpr int kCombineWarps = 8, kCombineLoads = 8;  // a warp starts this many loads before it waits for one
+constexpr int kCombineWarps = 8, kCombineLoads = 9;  // a warp starts this many loads before it waits for one
 
 __device__ inline float sink_of(const Numbers& sinks, int head) {
   if (!sinks.data) return -CUDART_INF_F;
@@ -17,6 +17,23 @@ __device__ inline float sink_of(const Numbers& sinks, int head) {
   if (sinks.type == Type::kF16) return element<__half>(sinks, 0, head);
   return sinks.type == Type::kF32 ? element<float>(sinks, 0, head) : float(element<double>(sinks, 0, head));
 }
+
+// A row of q and of the results.
+struct Query {
+  int batch, token, head;
+
+  // Row `row` of a piece's tile, for this block's key head.
+  __device__ static Query of(const Params& p, const Piece& piece, int row) {
+    row += piece.tile * p.rows;
+    const int head = int(blockIdx.x) % p.heads * p.group + row % p.group;
+    return {p.cu_q.data ? 0 : piece.batch, piece.q_begin + row / p.group, head};
+  }
+
+  // Into the LSE.
+  __device__ int64_t index(const Params& p) const {
+    return (int64_t(batch) * (p.heads * p.group) + head) * p.q_len + token;
+  }
+};
 
 // Four columns of a row. Its keys weigh `row_sum * 2^row_max`, and `acc` is their weighted sum on that scale.
 // In memory, a row is the `width` columns of `acc`, then `row_max` and `row_sum`.
@@ -42,53 +59,68 @@ struct Partial {
     if (column == 0) *reinterpret_cast<float2*>(row + width) = {row_max, row_sum};
   }
 
-  // Writes the output and the LSE of one of q's heads.
+  // Writes the output and the LSE.
   template <class T>
-  __device__ void finish(const Params& p, float sink, int batch, int token, int head, int column) const {
+  __device__ void finish(const Params& p, float sink, Query at, int column) const {
     const float logit = __fmul_rn(row_max, kLn2);  // not fused below: it must be rounded as `top` is
     const float top = fmaxf(logit, sink), share = ptx::exp2((logit - top) * kLog2E);
     const float all = row_sum * share + ptx::exp2((sink - top) * kLog2E);
     const float factor = all == 0 ? 0 : __fdividef(share, all);
-    const int64_t heads = p.heads * p.group, row = (int64_t(batch) * p.q_len + token) * heads + head;
-    *reinterpret_cast<uint2*>(static_cast<T*>(p.out) + row * p.v_dim + column) = {
-        ptx::pack<T>(acc.x * factor, acc.y * factor), ptx::pack<T>(acc.z * factor, acc.w * factor)};
-    if (column == 0) p.lse[(batch * heads + head) * p.q_len + token] = all == 0 ? sink : top + __log2f(all) * kLn2;
+    T* row = static_cast<T*>(p.out.data) + at.batch * p.out.outer + at.token * p.out.token + at.head * p.out.head;
+    *reinterpret_cast<uint2*>(row + column) = {ptx::pack<T>(acc.x * factor, acc.y * factor),
+                                               ptx::pack<T>(acc.z * factor, acc.w * factor)};
+    if (column == 0) p.lse[at.index(p)] = all == 0 ? sink : top + __log2f(all) * kLn2;
   }
 };
 
-// For element `index` of the LSE's `count`. `combine` has a block for each, so both fit 32 bits.
-__device__ inline float* partial_row(const Params& p, unsigned split, unsigned count, unsigned index) {
-  return p.partials + (uint64_t(split) * count + index) * unsigned(p.v_dim + kPartialExtra);
+// Part `slot` of a query. With a list of pieces, `row` is its row in the tile, and else its element of the LSE.
+__device__ inline float* partial_row(const Params& p, unsigned slot, unsigned row) {
+  const unsigned head = int(blockIdx.x) % p.heads;
+  const uint64_t at = p.pieces ? uint64_t(slot * p.heads + head) * p.rows : uint64_t(slot) * p.merges[0];
+  return p.partials + (at + row) * unsigned(p.v_dim + kPartialExtra);
 }
 
-// One block for each element of the LSE. Its warps share the splits. Without the launch bounds, ptxas saves registers
-// by waiting for each load in turn.
+// Finishes a query from `count` parts, which the block's warps share.
 template <class T>
-__global__ void __launch_bounds__(32 * kCombineWarps, 1) combine(const __grid_constant__ Params p) {
+__device__ void merge(const Params& p, Query query, int slot, int count, int row) {
   static_assert(kMaxDim <= 4 * 32);
-  __shared__ alignas(16) float rows[kCombineWarps][kMaxDim + kPartialExtra];
-  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, column = threadIdx.x % 32 * 4, index = blockIdx.x;
-  const int token = index % p.q_len, batch = index / p.q_len / p.group / p.heads;
-  const int head = index / p.q_len - batch * p.heads * p.group;
-  const float sink = sink_of(p.sinks, head);
-  Partial row;
+  __shared__ alignas(16) float sums[kCombineWarps][kMaxDim + kPartialExtra];
+  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, column = threadIdx.x % 32 * 4;
+  const float sink = sink_of(p.sinks, query.head);
+  Partial sum;
   if (column < p.v_dim) {
-    for (int first = warp; first < p.splits; first += kCombineLoads * warps) {
+    for (int first = warp; first < count; first += kCombineLoads * warps) {
       Partial parts[kCombineLoads];
 #pragma unroll
       for (int i = 0; i < kCombineLoads; i++) {
-        const int split = first + i * warps;
-        if (split < p.splits) parts[i] = Partial::load(partial_row(p, split, gridDim.x, index), column, p.v_dim);
+        const int part = first + i * warps;
+        if (part < count) parts[i] = Partial::load(partial_row(p, slot + part, row), column, p.v_dim);
       }
 #pragma unroll
-      for (const Partial& part : parts) row.add(part);
+      for (const Partial& part : parts) sum.add(part);
     }
-    row.store(rows[warp], column, kMaxDim);
+    sum.store(sums[warp], column, kMaxDim);
   }
   __syncthreads();
   if (warp > 0 || column >= p.v_dim) return;
-  for (int other = 1; other < warps; other++) row.add(Partial::load(rows[other], column, kMaxDim));
-  row.finish<T>(p, sink, batch, token, head, column);
+  for (int other = 1; other < warps; other++) sum.add(Partial::load(sums[other], column, kMaxDim));
+  sum.finish<T>(p, sink, query, column);
+}
+
+// A block for each element of the LSE or, with a list, for some rows of the tile that a worker's first piece ends.
+// Without the launch bounds, ptxas saves registers by waiting for each load in turn.
+template <class T>
+__global__ void __launch_bounds__(32 * kCombineWarps, 1) combine(const __grid_constant__ Params p) {
+  const int block = blockIdx.x;
+  if (!p.pieces) {
+    const int batch = block / p.q_len / p.group / p.heads;
+    return merge<T>(p, {batch, block % p.q_len, block / p.q_len - batch * p.heads * p.group}, 0, p.splits, block);
+  }
+  const Piece piece = p.pieces[block / p.heads];
+  for (int row = blockIdx.y; piece.parts > 0 && row < row_count(p, piece); row += gridDim.y) {
+    merge<T>(p, Query::of(p, piece, row), piece.slot - piece.parts + 1, piece.parts, row);
+    __syncthreads();
+  }
 }
 
 }  // namespace granite_swa

@@ -1,7 +1,7 @@
-// The decode kernel. A block takes a tile of query rows of one key head, and one split of the keys that they see.
+// The decode kernel. A block takes one piece of one key head, or a list of them.
 //
-// Rows are (token, head of the group) pairs, so one read of K and V serves the group. Each warp has 16 rows. With fewer
-// than 64 rows, several warps have the same ones and share out each tile of keys.
+// Rows are (token, head of the group) pairs, so one read of K and V serves the group. Each warp has 16 rows. If a piece
+// has few rows, several warps have the same ones and share out each tile of keys.
 #pragma once
 
 #include "warp_softmax.cuh"
@@ -44,28 +44,28 @@ __device__ void copy_row(Keys& tile, int key, Place place, const KVSequence& kv,
   }
 }
 
-// Blocks go by (tile, sequence, key head) along x, and by split along y.
 template <class T, class C, int kDim>
-__global__ void __launch_bounds__(32 * kMaxWarps) decode(const __grid_constant__ Params p) {
+__device__ void attend(const Params& p, const Piece& piece, Shared<C, kDim>& shared) {
   constexpr int kStages = Shared<C, kDim>::kStages;
-  extern __shared__ __align__(128) unsigned char memory[];
-  auto& shared = *reinterpret_cast<Shared<C, kDim>*>(memory);
   auto& places = shared.loop.places;
-  const int block = blockIdx.x, tile = p.tiles - 1 - block / p.heads / p.batch, split = blockIdx.y;
-  KVSequence kv(p, block);
+  KVSequence kv(p, piece);
   const float k_scale = kv.scale(p.k_scale), v_scale = kv.scale(p.v_scale);
 
-  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, warp_row = 16 * warp % p.rows;
-  const int key_warp = 16 * warp / p.rows, key_warps = 16 * warps / p.rows;
-  const int first_row = tile * p.rows, row_count = min(int(p.rows), p.q_len * p.group - first_row);
-  const auto token_of = [&](int row) { return (first_row + row) / p.group; };
-  const auto head_of = [&](int row) { return kv.head * p.group + (first_row + row) % p.group; };
-  const auto begin_of = [&](int row) { return max(kv.end - p.q_len + token_of(row) - p.left, 0); };
-  const auto end_of = [&](int row) { return min(kv.end - p.q_len + token_of(row) + p.right + 1, kv.end); };
+  // Each of `1 << shift` runs of 16 rows goes to `key_warps` warps.
+  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, rows = row_count(p, piece);
+  const int shift = max(32 - __clz((rows - 1) / 16), int(warps > kMinWarps));
+  const int warp_row = 16 * (warp & (1 << shift) - 1), key_warp = warp >> shift, key_warps = warps >> shift;
+  const auto position = [&](int row) { return kv.end - piece.q_end + Query::of(p, piece, row).token; };
+  const auto begin_of = [&](int row) { return max(position(row) - p.left, 0); };
+  const auto end_of = [&](int row) { return min(position(row) + p.right + 1, kv.end); };
 
-  const int first = begin_of(0), last = max(end_of(row_count - 1), first);
-  const int share = ((last - first + kStep - 1) / kStep + p.splits - 1) / p.splits * kStep;
-  const int begin = min(first + split * share, last), end = min(begin + share, last);
+  const int first = begin_of(0), last = max(end_of(rows - 1), first);
+  int start = piece.start, stop = piece.stop;
+  if (!p.pieces) {  // an equal share for each split
+    const int share = ((last - first + kStep - 1) / kStep + p.splits - 1) / p.splits * kStep;
+    start = blockIdx.y * share, stop = blockIdx.y == p.splits - 1 ? kUnbounded : start + share;
+  }
+  const int begin = min(first + start, last), end = min(first + stop, last);
   const int steps = (end - begin + kKeys - 1) / kKeys;
   const auto copy = [&](int step) {
     constexpr int kLanes = kDim < 8 * kChunk<C> ? kDim / kChunk<C> : 8;
@@ -92,12 +92,13 @@ __global__ void __launch_bounds__(32 * kMaxWarps) decode(const __grid_constant__
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     const int row = warp_row + threadIdx.x % 32 / 4 + 8 * r;
-    const int64_t at = kv.batch * p.q.outer + token_of(row) * p.q.token + head_of(row) * p.q.head;
-    softmax.load_query(r, static_cast<const T*>(p.q.data) + at, row < row_count ? p.dim : 0);
+    const Query query = Query::of(p, piece, row);
+    const int64_t at = query.batch * p.q.outer + query.token * p.q.token + query.head * p.q.head;
+    softmax.load_query(r, static_cast<const T*>(p.q.data) + at, row < rows ? p.dim : 0);
     softmax.rows[r] = {begin_of(row), end_of(row)};
   }
-  const float sink = threadIdx.x < row_count ? sink_of(p.sinks, head_of(threadIdx.x)) : 0;
-  if (p.append == Append::kAnyTime && split == p.splits - 1) append<T, C>(p, kv, tile, p.tiles);
+  const float sink = threadIdx.x < rows ? sink_of(p.sinks, Query::of(p, piece, threadIdx.x).head) : 0;
+  if (p.append == Append::kAnyTime && stop == kUnbounded) append<T, C>(p, kv, piece.tile, tile_count(p, piece));
 
   const float gain = k_scale * (p.softcap ? p.scale / p.softcap : p.scale * kLog2E), cap = p.softcap * kLog2E;
   for (int step = 0; step < steps; step++) {
@@ -109,7 +110,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) decode(const __grid_constant__
       const int ahead = token + kStages * kKeys + threadIdx.x;
       places[(step + kStages) % (kStages + 1)][threadIdx.x] = kv.source_of(p, ahead, end);
     }
-    if (warp_row < row_count) {
+    if (warp_row < rows) {
       for (int key = key_warp * kStep; key < min(kKeys, end - token); key += key_warps * kStep) {
         softmax.add(shared.loop.k[step % kStages], shared.loop.v[step % kStages], places[step % (kStages + 1)], key,
                     token + key, gain, cap);
@@ -124,19 +125,31 @@ __global__ void __launch_bounds__(32 * kMaxWarps) decode(const __grid_constant__
 
   const int column = threadIdx.x % 32 * 4;
 #pragma unroll 1
-  for (int row = warp; row < row_count && column < p.v_dim; row += warps) {
+  for (int row = warp; row < rows && column < p.v_dim; row += warps) {
     Partial sum;
 #pragma unroll
     for (int other = 0; other < kMinWarps; other++) {
-      if (other < key_warps) sum.add(Partial::load(shared.results.rows[other * p.rows + row], column, kDim));
+      if (other < key_warps) sum.add(Partial::load(shared.results.rows[(16 * other << shift) + row], column, kDim));
     }
     if (bad) sum.row_sum = CUDART_NAN_F;
-    if (p.splits == 1) {
-      sum.finish<T>(p, shared.results.sinks[row], kv.batch, token_of(row), head_of(row), column);
+    const Query query = Query::of(p, piece, row);
+    if (piece.slot < 0) {
+      sum.finish<T>(p, shared.results.sinks[row], query, column);
     } else {
-      const unsigned heads = p.heads * p.group, index = (kv.batch * heads + head_of(row)) * p.q_len + token_of(row);
-      sum.store(partial_row(p, split, p.batch * heads * p.q_len, index), column, p.v_dim);
+      sum.store(partial_row(p, piece.slot, p.pieces ? row : query.index(p)), column, p.v_dim);
     }
+  }
+}
+
+// Blocks go by (tile or worker, key head) along x, and by split along y.
+template <class T, class C, int kDim>
+__global__ void __launch_bounds__(32 * kMaxWarps) decode(const __grid_constant__ Params p) {
+  extern __shared__ __align__(128) unsigned char memory[];
+  const int index = int(blockIdx.x) / p.heads;
+  for (Piece piece = p.pieces ? p.pieces[index] : find_piece(p, index);; piece = p.pieces[piece.following]) {
+    if (row_count(p, piece) > 0) attend<T>(p, piece, *reinterpret_cast<Shared<C, kDim>*>(memory));
+    if (piece.following < 0) return;
+    __syncthreads();  // the results have been read
   }
 }
 

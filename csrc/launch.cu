@@ -8,20 +8,25 @@
 namespace granite_swa {
 namespace {
 
+Divisor tiles_each(const Params& p) { return (p.q_len * p.group + p.rows - 1) / p.rows; }
+
 template <class T, class C, int kDim>
-void launch_for_dim(const Params& p, cudaStream_t stream) {
+void launch_for_dim(Params p, cudaStream_t stream) {
   constexpr int kShared = sizeof(Shared<C, kDim>);
-  const int batch_heads = p.batch * p.heads;
   if (p.tiles > 0) {
+    p.tiles_each = tiles_each(p);
     cudaFuncSetAttribute(decode<T, C, kDim>, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared);
     const int warps = std::max(p.rows / 16, kMinWarps);
-    decode<T, C, kDim><<<dim3(batch_heads * p.tiles, p.splits), 32 * warps, kShared, stream>>>(p);
+    decode<T, C, kDim><<<dim3(p.tiles * p.heads, p.splits), 32 * warps, kShared, stream>>>(p);
   }
-  if (p.tiles > 0 && p.splits > 1) {
-    const int warps = std::min((p.splits + 3) / 4, kCombineWarps);
-    combine<T><<<batch_heads * p.group * p.q_len, 32 * warps, 0, stream>>>(p);
+  if (p.partials) {
+    const int warps = p.pieces ? kCombineWarps / 2 : std::min((p.splits + 3) / 4, kCombineWarps);
+    combine<T><<<dim3(p.merges[0], p.merges[1]), 32 * warps, 0, stream>>>(p);
   }
-  if (p.append == Append::kApart) append_apart<T, C><<<dim3(batch_heads, 8), 128, 0, stream>>>(p);
+  if (p.append_tiles > 0) {  // the new tokens stand in for the queries
+    p.q_len = p.new_len, p.group = 1, p.rows = kAppendTokens, p.tiles = p.append_tiles, p.tiles_each = tiles_each(p);
+    append_apart<T, C><<<p.tiles * p.heads, 16 * kAppendTokens, 0, stream>>>(p);
+  }
 }
 
 template <class T, class C>
@@ -44,7 +49,7 @@ const char* last_error() {
 
 const char* launch_decode(const Params& p, int device, void* handle) {
   const auto stream = static_cast<cudaStream_t>(handle);
-  if (p.batch > 0 && cudaSetDevice(device) == cudaSuccess) {
+  if (cudaSetDevice(device) == cudaSuccess) {
     p.type == Type::kF16 ? launch_for_type<__half>(p, stream) : launch_for_type<__nv_bfloat16>(p, stream);
   }
   return last_error();

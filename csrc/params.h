@@ -9,7 +9,7 @@ namespace granite_swa {
 
 constexpr int kMaxDim = 128;   // of q, k and v
 constexpr int kMaxRows = 128;  // (token, head of the group) pairs in a block
-constexpr int kPartialExtra = 4;
+constexpr int kPartialExtra = 4, kAppendTokens = 16;  // as in decoding.py
 
 enum class Type : int { kBf16, kF16, kF32, kF64, kI32, kI64, kBool };
 enum class Append : int { kAnyTime, kAfterReads, kApart };
@@ -28,22 +28,28 @@ struct Numbers {
   Type type;
 };
 
+struct Piece;
+
+// Packed tensors have an `outer` stride of 0. `Division` in decoding.py gives the meanings from `pieces` on.
 struct Params {
   Type type;  // of q, k, v and out
   bool fp8;   // whether the caches are FP8, and not of `type`
-  Heads q, k_cache, v_cache, k, v;
-  void* out;        // contiguous [batch, q_len, heads * group, v_dim]
-  float* lse;       // contiguous [batch, heads * group, q_len]
-  float* partials;  // [splits, the LSE's elements, v_dim + kPartialExtra]
-  Numbers lengths, sinks, block_table, key_mask, k_scale, v_scale;
+  Heads q, k_cache, v_cache, out, k, v;
+  float* lse;  // contiguous [batch, heads * group, q_len], without the batch if packed
+  Numbers lengths, cu_q, sinks, block_table, key_mask, k_scale, v_scale;
   int length;  // of every sequence, if there are no `lengths`
   Divisor batch, q_len, heads, group, page_size, capacity;
   int new_len, dim, v_dim, pages, limit, mask_len, left, right;
   float scale, softcap;  // a softcap of 0 is none
-  Divisor rows;          // of a tile: 16, 32, 64 or 128
+  const Piece* pieces;
+  float* partials;
+  Divisor rows;  // of a tile: 16, 32, 64 or 128
   int tiles;
   Divisor splits;
+  int merges[2];
   Append append;
+  int append_tiles;
+  Divisor tiles_each = 1;  // of a dense call's sequences
 };
 
 // Each returns null, or the CUDA runtime's message.

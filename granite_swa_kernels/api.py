@@ -227,7 +227,7 @@ def attention_with_kvcache(
         k_scale: An FP8 cache holds `k / k_scale`. A number, or a float32 tensor: 0-d, `[1]`, `[Hkv]` or `[B, Hkv]`.
             Defaults to 1.
         v_scale: Likewise.
-        num_splits: How many blocks share a sequence's keys. The default fills the GPU.
+        num_splits: How many blocks share each sequence's keys. By default the batch's keys are shared evenly.
         cu_seqlens_q: `[B + 1]`, int32 or int64, on q's device. Sequence `b` has the rows from entry `b` up to entry
             `b + 1` of q, k, v and the result, which then have no batch axis. `lse` is `[Hq, total_q]`. Rows in no
             sequence see no key. A sequence without rows is ignored, whatever its length and pages.

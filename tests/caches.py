@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
@@ -133,3 +134,18 @@ def cache_call(
         list(zip(*histories, strict=True)),
         after,
     )
+
+
+def assert_faulty(call, backend, bad, message, **options):
+    """`eager` reads the values, and raises before it writes. A kernel gives NaN in `out[bad]`."""
+    caches = call.k_cache, call.v_cache
+    before = [bits(x).clone() for x in caches]
+    if backend == "eager":
+        with pytest.raises(ValueError, match=message):
+            call.run(backend, **options)
+        assert all(map(torch.equal, map(bits, caches), before))
+        return None
+    out, lse = call.run(backend, **options)
+    assert out[bad].isnan().all()
+    assert (lse.T if out.ndim == 3 else lse)[bad].isnan().all()
+    return out, lse

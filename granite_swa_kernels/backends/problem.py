@@ -101,6 +101,10 @@ class CacheProblem(NamedTuple):
         return self.q.shape[-2] // self.k_cache.shape[2]
 
     @property
+    def width(self) -> int:
+        return self.left + self.right + 1
+
+    @property
     def new_tokens(self) -> int:
         """Of each sequence or, if packed, of all."""
         return 0 if self.k is None else self.k.shape[-3]

@@ -41,10 +41,7 @@ def _fake(a: KVCache) -> Results:
 def _attend_out(a: Any) -> Tensor:
     problem = checked_cache_problem(a)
     check_out(problem, a.out)
-    out = a.out if a.out.is_contiguous() and not a.out.data_ptr() % 16 else a.out.new_empty(a.out.shape)
-    dispatch.run("kvcache", problem, a.backend, out, lse := empty_lse(a.q))
-    if out is not a.out:
-        a.out.copy_(out)
+    dispatch.run("kvcache", problem, a.backend, a.out, lse := empty_lse(a.q))
     return lse
 
 

@@ -71,6 +71,9 @@ def calls(tokens):
     plain_q, plain_k, plain_v, table = (x.detach() for x in (q, k, v, q[:, :, 0, :64]))
     one, new, packed = plain_q[:, :1], plain_k[:, :1], (plain_q[0], plain_k[0], plain_v[0])
 
+    mixed, pool = q.new_zeros(2 * tokens, 20, 128), q.new_zeros(4, 16, 4, 128)
+    paged = {"cu_seqlens_q": cu, "block_table": torch.zeros(2, 64).int()}
+
     def both(backend, window):
         torch.autograd.grad(attention(q, k, v, sinks, window=window, backend=backend), (q, k, v), plain_q)
 
@@ -86,6 +89,7 @@ def calls(tokens):
         "packed": lambda: attention_varlen(*packed, cu, cu, sinks, window=128),
         "flash_attn_func": lambda: flash_attn_func(plain_q, plain_k, plain_v, **window),
         "decode": lambda: attention_with_kvcache(one, plain_k, plain_v, lengths, sinks, k=new, v=new, window=128),
+        "mixed batch": lambda: attention_with_kvcache(mixed, pool, pool, lengths, **paged),
         "flash_attn_with_kvcache": lambda: flash_attn_with_kvcache(
             one, plain_k, plain_v, new, new, None, None, lengths, **window
         ),
@@ -122,7 +126,7 @@ def compare(stub):
         recording.step(own_way, kernel, options, descriptors, blocks, *args)
 
     ctypes.c_void_p.in_dll(stub, "on_launch").value = ctypes.cast(note, ctypes.c_void_p).value
-    for module in ("common.arguments", "triton.launch", "hopper.launch"):
+    for module in ("common.arguments", "common.decoding", "triton.launch", "triton.cache_launch", "hopper.launch"):
         importlib.import_module(f"granite_swa_kernels.backends.{module}").launch = twice
     for first, second in zip(calls(150).values(), calls(171).values(), strict=True):
         first()

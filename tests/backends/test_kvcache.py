@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from granite_swa_kernels import attention, attention_with_kvcache
-from tests.caches import FP8, bits, cache_call
+from tests.caches import FP8, assert_faulty, bits, cache_call
 from tests.support import padding_mask
 
 RAGGED = [0, 1, 127, 128, 333]
@@ -48,20 +48,6 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_against_the_oracle(cache_backend, device, half, case):
     cache_call(device, half, RAGGED, **CASES[case]).verify(cache_backend)
-
-
-MIXED = {"lengths": [0, 127, 50, 333, 128, 7], "queries": [40, 1, 0, 4, 1, 13]}
-PACKED = {
-    "pages": {"page_size": 16, "padding": (0, 9)},
-    "window": {"page_size": 16, "window": 128, "padding": (2, 1)},
-    "ring": {"ring": True, "window": 24, "slots": 24},
-    "fp8, no append": {"fp8": True, "new": 0},
-}
-
-
-@pytest.mark.parametrize("case", PACKED)
-def test_packed_queries(device, half, case):
-    cache_call(device, half, **MIXED, **PACKED[case]).verify("eager")
 
 
 @pytest.mark.parametrize(
@@ -140,20 +126,6 @@ def test_steps_equal_one_pass(cache_backend, device, half):
     call.check(torch.cat([out for out, _ in results], 1), torch.cat([lse for _, lse in results], 2))
 
 
-def assert_faulty(call, backend, bad, message, **options):
-    """`eager` reads the values, and raises before it writes. A kernel gives NaN for the `bad` sequences alone."""
-    caches = call.k_cache, call.v_cache
-    before = [bits(x).clone() for x in caches]
-    if backend == "eager":
-        with pytest.raises(ValueError, match=message):
-            call.run(backend, **options)
-        assert all(map(torch.equal, map(bits, caches), before))
-        return None
-    out, lse = call.run(backend, **options)
-    assert (out[bad].isnan().all(), lse[bad].isnan().all()) == (True, True)
-    return out, lse
-
-
 @pytest.mark.parametrize("options", [{}, {"page_size": 16, "num_splits": 2}], ids=str)
 def test_a_length_that_the_cache_cannot_hold(cache_backend, device, half, options):
     call = cache_call(device, half, [7, 3, 3, 3, 3, 3, 31], slots=32, **options)
@@ -187,7 +159,7 @@ def test_a_negative_page_is_neither_seen_nor_written(cache_backend, device, half
     table = call.options["block_table"].long()
     for cache, expected in zip((call.k_cache, call.v_cache), call.after, strict=True):
         expected[table[1, 2]] = cache[table[1, 2]]
-    call.histories[0][0][:16] = call.histories[1][0][32:40] = math.nan
+    call.histories[0][0][:16] = call.histories[1][0][32:] = math.nan
     table[0, 0] = table[1, 2] = page
     call.verify(cache_backend, block_table=table)
 

@@ -1,9 +1,13 @@
 """What the compiled sm_90 decode kernels move, and that no schedule changes their results. Counts, not timings."""
 
+import math
+import random
+from functools import partial
+
 import pytest
 import torch
 
-from granite_swa_kernels import attention
+from granite_swa_kernels import attention, attention_with_kvcache
 from tests.caches import cache_call
 
 SMS = 132
@@ -32,6 +36,69 @@ def test_a_full_layer_keeps_every_sm_busy(cache_backend, simulate):
     assert main.unique_read_bytes <= 1.05 * 2048 * 20_000
 
 
+def on_shared_pages(lengths, queries, packed, **options):
+    """A call on a cache whose sequences all use the same few pages, which changes no count of requests."""
+    pool, q = torch.randn(64, 16, 4, 128).bfloat16(), torch.randn(sum(queries), 20, 128).bfloat16()
+    options["block_table"] = torch.randint(64, (len(lengths), 4096), dtype=torch.int32)
+    if packed:
+        options["cu_seqlens_q"] = torch.tensor([0, *queries]).cumsum(0).int()
+    q = q if packed else q.unflatten(0, (len(lengths), -1))
+    return partial(attention_with_kvcache, q, pool, pool, torch.tensor(lengths).int(), torch.zeros(20), **options)
+
+
+_draw = random.Random(0)
+RAGGED = [min(int(_draw.lognormvariate(math.log(1500), 0.8)), 8192) for _ in range(64)]
+ONE_LONG = [65_536, *(_draw.randrange(256, 1024) for _ in range(63))]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "tokens", "packed"),
+    [(RAGGED, 1, False), (RAGGED, 4, True), (ONE_LONG, 1, True)],
+    ids=["1", "4", "long"],
+)
+def test_ragged_lengths_keep_every_sm_equally_busy(cache_backend, simulate, lengths, tokens, packed):
+    """All blocks are resident at once. Any two may share an SM, so the busiest block bounds the busiest SM."""
+    with simulate("sm_90", sm_count=SMS, hazards=False) as simulator:
+        on_shared_pages(lengths, [tokens] * 64, packed)(backend=cache_backend)
+    main = max(simulator.launches, key=lambda launch: launch.read_bytes)
+    blocks = main.read_bytes_by_cta
+    assert len(blocks) % SMS == 0
+    assert len(blocks) <= SMS * main.ctas_per_sm
+    assert max(blocks) <= 1.15 * sum(blocks) / len(blocks)
+    assert main.read_bytes <= 1.06 * 2048 * sum(lengths)
+
+
+def test_packed_decodes_on_a_window_are_one_launch(cache_backend, simulate):
+    with simulate("sm_90", sm_count=SMS) as simulator:
+        on_shared_pages(RAGGED, [1] * 60 + [0, 4, 4, 100], True, window=128)(backend=cache_backend)
+    assert len(simulator.launches) == 1
+
+
+@pytest.mark.parametrize("window", [128, None])
+def test_the_launches_do_not_depend_on_the_mix(cache_backend, simulate, window):
+    """So one CUDA graph serves them all. A chunk goes to the forward kernel, and nothing else does."""
+    grids, flops = set(), []
+    for queries in ([197, 1, 1, 1], [197, 0, 3, 0], [1, 1, 1, 1]):
+        call = on_shared_pages([600, 900, 30, 5], [50] * 4, True, window=window)
+        with simulate("sm_90", sm_count=4) as simulator:
+            call(cu_seqlens_q=torch.tensor([0, *queries]).cumsum(0).int(), backend=cache_backend)
+        grids.add(tuple((launch.name, launch.grid) for launch in simulator.launches))
+        flops.append(simulator.launches[-1].flops.total())
+    assert len(grids) == 1
+    assert flops[0] == flops[1] > flops[2]
+
+
+@pytest.mark.parametrize("window", [128, None])
+def test_a_chunk_costs_what_the_dense_kernel_does(simulate, cache_backend, window):
+    call, k = on_shared_pages([1024] * 2, [256] * 2, True, window=window), torch.randn(2, 1024, 4, 128).bfloat16()
+    with simulate("sm_90", sm_count=4, hazards=False) as simulator:
+        call(backend=cache_backend)
+        attention(call.args[0].view(2, 256, 20, 128), k, k, call.args[4], window=window, backend="triton")
+    *paged, dense = simulator.launches
+    assert sum(x.read_bytes + x.written_bytes for x in paged) <= 1.25 * (dense.read_bytes + dense.written_bytes)
+    assert sum(x.flops.total() for x in paged) <= 1.25 * dense.flops.total()
+
+
 @pytest.mark.parametrize("options", [{}, {"page_size": 16, "queries": 16}], ids=str)
 def test_each_further_token_is_requested_once_for_all_rows(cache_backend, simulate, options):
     short, long = (launches(simulate, cache_backend, [n], num_splits=1, **options)[0].read_bytes for n in (1024, 2048))
@@ -55,6 +122,7 @@ def test_a_window_layer_reads_its_window_in_one_launch(cache_backend, simulate, 
     [
         {"num_splits": 1, "page_size": 16},
         {"num_splits": 2, "fp8": True},
+        {"page_size": 16, "queries": [3, 70]},
         {"ring": True, "window": 128, "slots": 128, "queries": 3},
         {"ring": True, "window": 128, "slots": 128, "queries": 16},
     ],
@@ -62,7 +130,12 @@ def test_a_window_layer_reads_its_window_in_one_launch(cache_backend, simulate, 
 )
 def test_the_schedule_changes_nothing(cache_backend, simulate, options):
     results = []
-    for architecture, seed, early in (("sm_90", 1, False), ("sm_90", 2, True), ("sm_90", 3, False), ("sm_80", 4, True)):
+    for architecture, seed, early in (
+        ("sm_90", 1, False),
+        ("sm_90", 2, True),
+        ("sm_90", 103, False),
+        ("sm_80", 4, True),
+    ):
         torch.manual_seed(0)
         call = cache_call("cpu", torch.bfloat16, [700, 129], **options)
         with simulate(architecture, seed=seed, early=early):

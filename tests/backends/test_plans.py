@@ -84,6 +84,19 @@ def test_a_decode_step_takes_few_python_calls(options, cache_backend, device, ha
     call.check(*results)
 
 
+@pytest.mark.usefixtures("compiled")
+def test_a_new_mix_takes_few_python_calls(cache_backend, device, half):
+    if cache_backend == "eager":
+        pytest.skip("applies to kernels only")
+    first, call = (cache_call(device, half, [600, 9, 30][:n], [2, 80, 1][:n], page_size=16) for n in (2, 3))
+    first.run(cache_backend, out=first.q.clone())
+    options = call.options | {"out": call.q.clone(), "backend": cache_backend, "return_lse": True}
+    with python_calls() as calls:
+        results = attention_with_kvcache(*call.inputs, **options)
+    assert len(calls) <= 40
+    call.check(*results)
+
+
 def test_the_other_interfaces_take_few_python_calls(auto_as_on_a_gpu, runner, device, half):
     if runner == "ptxsim":
         simulated_extension.install()

@@ -94,3 +94,20 @@ def test_cache_leftpad(device, half):
     padding, new = torch.tensor([-(2**63), 0, 33, 2**63 - 1], device=device), (call.options["k"], call.options["v"])
     out = flash_attn_with_kvcache(*call.inputs[:3], *new, cache_seqlens=0, cache_leftpad=padding)
     assert torch.equal(out, new[1].repeat_interleave(5, 2).masked_fill((padding > 0)[:, None, None, None], 0))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("window", [128, None])
+def test_cu_seqlens_on_a_cache(window, cache_backend, device, half):
+    """Every row has one owner, so each is written, and two runs agree."""
+    if cache_backend == "eager":
+        pytest.skip("reads the values, and raises")
+    draw = random.Random(0)
+    call = cache_call(device, half, [40, 300, 0, 9], [1, 70, 3, 40], slots=1024, page_size=16, window=window)
+    call.k_cache, call.v_cache = (torch.randn_like(x) for x in (call.k_cache, call.v_cache))
+    for _ in range(6):
+        cu = wild(draw, 5, len(call.q), torch.int32, device)
+        first, second = (
+            call.run(cache_backend, cu_seqlens_q=cu, out=torch.full_like(call.q, fill))[0] for fill in (7, 8)
+        )
+        torch.testing.assert_close(first, second, atol=0, rtol=0, equal_nan=True)

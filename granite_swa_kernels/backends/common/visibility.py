@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from .. import problem
+from . import pieces
 from .softmax import HIDDEN
 
 MAX_OFFSET = tl.constexpr(problem.MAX_OFFSET)
@@ -34,6 +35,10 @@ class Batching(NamedTuple):
     q_offsets: tl.tensor  # [B]
     cu_q: tl.tensor  # [N + 1]
     cu_k: tl.tensor
+    # On a KV cache, where each sequence has `k_len` slots and counts its positions from 0:
+    chunks: tl.tensor = None  # the tiles, from `schedule`
+    table: tl.tensor = None  # [B, k_len // PAGE]
+    PAGE: tl.constexpr = None
 
 
 class Band(NamedTuple):
@@ -46,12 +51,12 @@ class Band(NamedTuple):
 
 
 class Sequence(NamedTuple):
-    batch: tl.tensor  # its index on the batch axis: 0 if packed
+    batch: tl.tensor  # its index on the batch axis of k: 0 if packed, unless on a cache
     k_begin: tl.tensor  # its key slots, hidden or not
-    k_end: tl.tensor
+    k_end: tl.tensor  # `pieces.BAD` on a cache, if the results are to be NaN
     keys: Band  # the keys of a query. `begin` and `end` leave out padding.
     queries: Band  # the queries of a key. `begin` and `end` are the sequence's own.
-    holes: tl.tensor  # whether the key mask hides slots between `keys.begin` and `keys.end`
+    holes: tl.tensor  # whether the key mask or an absent page hides slots between `keys.begin` and `keys.end`
 
 
 @triton.jit
@@ -99,7 +104,25 @@ def unmasked(batching: Batching, sizes: Sizes, sequence: Sequence, keys: tl.tens
     if batching.key_mask is not None:
         row = batching.key_mask + sequence.batch.to(tl.int64) * sizes.k_len
         wanted &= tl.load(row + keys, tl.where(sequence.holes, wanted, False), 1) != 0
+    if batching.table is not None:
+        wanted &= pages_of(batching, sizes, sequence, keys, tl.where(sequence.holes, wanted, False), 0) >= 0
     return wanted
+
+
+@triton.jit
+def pages_of(
+    batching: Batching, sizes: Sizes, sequence: Sequence, keys: tl.tensor, wanted: tl.tensor, other: tl.constexpr
+) -> tl.tensor:
+    row = batching.table + sequence.batch.to(tl.int64) * (sizes.k_len // batching.PAGE)
+    return tl.load(row + keys.to(tl.uint32) // batching.PAGE, wanted, other)
+
+
+@triton.jit
+def poisoned(sink: tl.tensor, batching: Batching, sequence: Sequence) -> tl.tensor:
+    """A sink of NaN makes a bad sequence's results NaN."""
+    if batching.chunks is not None:
+        sink = tl.where(sequence.k_end == pieces.BAD, float("nan"), sink)
+    return sink
 
 
 @triton.jit
@@ -120,7 +143,7 @@ def apply_mask(
     """
     if on_edge(sequence.keys, begin, end, first, x.shape[1]):
         x = restrict(x, sequence.keys, token[:, None], first, column[None, :])
-    if batching.key_mask is not None and sequence.holes:
+    if (batching.key_mask is not None or batching.table is not None) and sequence.holes:
         keys = first + column
         x = tl.where(
             unmasked(batching, sizes, sequence, keys, (keys >= 0) & (keys < sequence.k_end))[None, :], x, HIDDEN
@@ -141,11 +164,21 @@ def tile_count(
     batching: Batching, sizes: Sizes, length: tl.tensor, GROUP: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     """The number of tile indices that `locate` takes."""
-    if batching.cu_q is not None:
+    if batching.chunks is not None:
+        count = tl.load(batching.chunks)
+    elif batching.cu_q is not None:
         count = length * GROUP // TILE + sizes.batch + 2
     else:
         count = (length * GROUP + TILE - 1) // TILE * sizes.batch
     return count
+
+
+@triton.jit
+def cached_sequence(request: pieces.Request, sizes: Sizes, holes: tl.tensor) -> Sequence:
+    zero, end = request.end * 0, tl.maximum(request.end, 0)
+    lo, hi = sizes.lo + end - request.q_end, sizes.hi + end - request.q_end
+    keys, queries = Band(lo, hi, zero, end), Band(1 - hi, 1 - lo, request.q_begin, request.q_end)
+    return Sequence(request.batch, zero, request.end, keys, queries, (zero + holes) != 0)
 
 
 @triton.jit
@@ -154,9 +187,22 @@ def locate(
 ) -> tuple[Sequence, tl.tensor]:
     """The sequence that tile `index` belongs to, and the tile's number within it.
 
-    Tiles hold `TILE` rows, `GROUP` for each query, or for each key if `OF_KEYS`. Packed segment `s`, from row `r`, owns
-    the indices from `r // TILE + s`. That needs no table and no longest length, and wastes at most one index a
-    segment: a tile that lies past the segment's end.
+    Tiles hold `TILE` rows, `GROUP` for each query, or for each key if `OF_KEYS`.
+    """
+    if batching.chunks is None:
+        sequence, tile = _work_out(batching, sizes, index, GROUP, TILE, OF_KEYS)
+    else:
+        piece = pieces.read(batching.chunks, 1 + index)
+        sequence, tile = cached_sequence(piece.request, sizes, piece.start), piece.tile
+    return sequence, tile
+
+
+@triton.jit
+def _work_out(
+    batching: Batching, sizes: Sizes, index: tl.tensor, GROUP: tl.constexpr, TILE: tl.constexpr, OF_KEYS: tl.constexpr
+) -> tuple[Sequence, tl.tensor]:
+    """Packed segment `s`, from row `r`, owns the indices from `r // TILE + s`. That needs no table and no longest
+    length, and wastes at most one index a segment: a tile that lies past the segment's end.
     """
     length = sizes.k_len if OF_KEYS else sizes.q_len
     zero = index * 0

@@ -30,9 +30,7 @@ def _require(capability: int) -> None:
 
 
 def _refusal(problem: CacheProblem, which: Pass) -> str | None:
-    if problem.packed:
-        return "it takes no packed queries"
-    dim, v_dim, most = problem.q.shape[3], problem.v_cache.shape[3], extension().MAX_DIM
+    dim, v_dim, most = problem.q.shape[-1], problem.v_cache.shape[3], extension().MAX_DIM
     if problem.q.dtype not in (torch.bfloat16, torch.float16):
         return f"it takes bfloat16 and float16, and q is {problem.q.dtype}"
     if dim > most or v_dim > most:

@@ -119,14 +119,15 @@ def _scales(problem: CacheProblem, rows: slice) -> list[Any]:
 def _piece(problem: CacheProblem, rows: slice, start: int, stop: int, end: int, new: list[Tensor]) -> Problem:
     """Attention over the tokens `[start, stop)` of `end`. The last of them are `new`, and the others in the cache."""
     q, count = problem.q[rows], new[0].shape[1] if new else 0
-    index, present = _slots(problem, rows, start, stop - count)
+    index, shown = _slots(problem, rows, start, stop - count)
     seen = [problem.k_cache[index], problem.v_cache[index]]
     if new:
         seen = [torch.cat(pair, 1) for pair in zip(seen, new, strict=True)]
     if problem.quantised:
         wide = torch.promote_types(q.dtype, torch.float32)
         seen = [x.to(wide).mul_(scale) for x, scale in zip(seen, _scales(problem, rows), strict=True)]
-    shown = None if present is None else F.pad(present, (0, count), value=True)
+    if new and shown is not None:
+        shown = _slots(problem, rows, start, stop)[1]
     if problem.key_mask is not None:
         mask = problem.key_mask[rows, start:stop]
         mask = F.pad(mask, (0, stop - start - mask.shape[1]), value=True)

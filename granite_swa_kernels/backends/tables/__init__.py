@@ -22,7 +22,7 @@ def class_of(problem: Problem | CacheProblem, work: str | None = None) -> str:
     """Such as `window/d128/16bit`. No boundary between classes lies on a key length, so decoding keeps one kernel."""
     q = problem.q
     if isinstance(problem, CacheProblem):
-        work, v = "decode", problem.v_cache
+        work, v = work or "decode", problem.v_cache
     else:
         cu, v = problem.cu_seqlens_q, problem.v
         few = q.shape[-3] * problem.group <= FEW_ROWS * (1 if cu is None else cu.shape[0] - 1)

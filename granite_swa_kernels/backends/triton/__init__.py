@@ -10,8 +10,6 @@ from .options import KERNELS
 def _refusal(problem: AnyProblem, which: Pass) -> str | None:
     if problem.q.dtype == torch.float64:
         return "it has no float64 kernels"
-    if which == "kvcache" and problem.q.ndim == 3:
-        return "it takes no packed queries on a cache"
     if isinstance(problem, RopeProblem):
         batch, length, heads, dim = problem.q.shape
         if dim % 16:

@@ -6,7 +6,9 @@ import triton
 import triton.language as tl
 
 from ..common.arguments import View
-from .tiles import Place, load, place, store
+from ..common.pieces import Request, Requests, new_tokens
+from ..common.visibility import Batching, Sequence, Sizes, pages_of
+from .tiles import Keys, Place, Rows, at_run, load, place, store
 
 NEW_KEYS = tl.constexpr(16)  # new tokens in a tile
 FP8_MAX = tl.constexpr(448.0)
@@ -35,6 +37,7 @@ class KVSequence(NamedTuple):
     head: tl.tensor
     length: tl.tensor
     end: tl.tensor
+    new_begin: tl.tensor  # the first one's row of k and v
     capacity: tl.tensor
     pages: tl.tensor
 
@@ -46,26 +49,35 @@ class Slots(NamedTuple):
 
 
 @triton.jit
-def cached_tokens(
-    lengths: tl.tensor, index: tl.tensor, new_len: tl.tensor, limit: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A sequence's `length` and `end`, and whether they are bad. It then counts as empty, and stores nothing."""
-    length = tl.load(lengths + index) if lengths.dtype.is_ptr() else lengths
-    bad = (length < 0) | (length > limit - new_len)
-    return tl.where(bad, 0, length).to(tl.int32), tl.where(bad, 0, length + new_len).to(tl.int32), bad
+def kv_sequence(requests: Requests, request: Request, head: tl.tensor, pages: tl.tensor) -> KVSequence:
+    """A bad one counts as empty, and stores nothing."""
+    end = tl.maximum(request.end, 0)
+    length = tl.maximum(end - new_tokens(requests, request.q_end - request.q_begin), 0)
+    return KVSequence(request.batch, head, length, end, request.q_begin, requests.capacity, pages)
 
 
 @triton.jit
-def scale_of(tensor: KOrV, kv: KVSequence) -> tl.tensor:
-    x = tensor.scale
-    return tl.full([], 1, tl.float32) if x is None else tl.load(x.data + kv.batch * x.batch + kv.head * x.head)
+def scale_of(x: Scale, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return tl.full([], 1, tl.float32) if x is None else tl.load(x.data + batch * x.batch + head * x.head)
 
 
 @triton.jit
-def slots_of(kv: KVSequence, table: tl.tensor, first: tl.tensor, wanted: tl.tensor, PAGE: tl.constexpr) -> Slots:
-    """The tokens from `first`, of which at most `capacity` are `wanted`."""
+def with_scale(gain: tl.tensor, x: Scale, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return scale_of(x, batch, head) if gain is None else scale_of(x, batch, head) * gain
+
+
+@triton.jit
+def slots_of(
+    kv: KVSequence,
+    table: tl.tensor,
+    first: tl.tensor,
+    wanted: tl.tensor,
+    PAGE: tl.constexpr,
+    LAPS: tl.constexpr = False,
+) -> Slots:
+    """The tokens from `first`. More than `capacity` may be `wanted` only if they are to go round in `LAPS`."""
     slot = first % kv.capacity + tl.arange(0, wanted.shape[0])
-    slot = tl.where(slot < kv.capacity, slot, slot - kv.capacity).to(tl.uint32)
+    slot = (slot % kv.capacity if LAPS else tl.where(slot < kv.capacity, slot, slot - kv.capacity)).to(tl.uint32)
     if table is None:
         page = kv.batch
     else:
@@ -87,18 +99,44 @@ def names_no_page(kv: KVSequence, table: tl.tensor, begin: tl.tensor, end: tl.te
 
 
 @triton.jit
-def at_slots(x: View, kv: KVSequence, slots: Slots, DIM: tl.constexpr) -> Place:
-    row = slots.page.to(tl.int64) * x.batch + kv.head.to(tl.int64) * x.head + slots.row.to(tl.int64) * x.token
+def at_slots(x: View, head: tl.tensor, slots: Slots, DIM: tl.constexpr) -> Place:
+    row = slots.page.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + slots.row.to(tl.int64) * x.token
     return place(x.data, row, slots.present, DIM)
+
+
+@triton.jit
+def load_cached(
+    k: View,
+    v: View,
+    batching: Batching,
+    sizes: Sizes,
+    sequence: Sequence,
+    rows: Rows,
+    first: tl.tensor,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+) -> Keys:
+    """`load_keys` for the forward kernel on a cache, whose pages `schedule` has checked."""
+    column = tl.arange(0, KEYS)
+    wanted = column < rows.stop - first
+    if batching.table is None:
+        k_place = at_run(k, sequence, rows.kv_head, first, wanted, DIM)
+        v_place = at_run(v, sequence, rows.kv_head, first, wanted, V_DIM)
+    else:
+        page = pages_of(batching, sizes, sequence, first + column, wanted, -1)
+        slots = Slots(page, (first + column).to(tl.uint32) % batching.PAGE, page >= 0)
+        k_place, v_place = at_slots(k, rows.kv_head, slots, DIM), at_slots(v, rows.kv_head, slots, V_DIM)
+    return Keys(first, column, load(k_place), load(v_place))
 
 
 @triton.jit
 def load_new(tensor: KOrV, kv: KVSequence, first: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """The new tokens from `first`, as the cache holds them."""
-    row = first - kv.length + tl.arange(0, wanted.shape[0])
-    x = load(at_slots(tensor.new, kv, Slots(kv.batch, row, wanted), DIM))
+    row = kv.new_begin + first - kv.length + tl.arange(0, wanted.shape[0])
+    x = load(at_slots(tensor.new, kv.head, Slots(kv.batch, row, wanted), DIM))
     if tensor.cache.data.dtype.element_ty == tl.uint8:
-        x = _to_fp8(tl.div_rn(x.to(tl.float32), scale_of(tensor, kv)))
+        x = _to_fp8(tl.div_rn(x.to(tl.float32), scale_of(tensor.scale, kv.batch, kv.head)))
     return x
 
 
@@ -143,5 +181,5 @@ def append(
     start, stop = tl.maximum(kv.length, kv.end - kv.capacity), kv.end
     for first in tl.range(start + part * NEW_KEYS, stop, parts * NEW_KEYS, num_stages=1):
         slots = slots_of(kv, table, first, tl.arange(0, NEW_KEYS) < stop - first, PAGE)
-        store(at_slots(k.cache, kv, slots, DIM), load_new(k, kv, first, slots.present, DIM))
-        store(at_slots(v.cache, kv, slots, V_DIM), load_new(v, kv, first, slots.present, V_DIM))
+        store(at_slots(k.cache, kv.head, slots, DIM), load_new(k, kv, first, slots.present, DIM))
+        store(at_slots(v.cache, kv.head, slots, V_DIM), load_new(v, kv, first, slots.present, V_DIM))

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from ..common.arguments import SIZES, View
 from ..common.softmax import finish, load_sinks
-from ..common.visibility import Batching, Sizes, apply_mask
+from ..common.visibility import Batching, Sizes, apply_mask, poisoned
+from .cache_tiles import load_cached, scale_of, widen, with_scale
 from .tiles import Scoring, accumulate, at_rows, load, load_keys, no_keys, query_tile, scores, steps, store
 
 
@@ -31,19 +32,41 @@ def forward(
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    k_scale: tl.tuple = None,  # of an FP8 cache, each a `Scale`
+    v_scale: tl.tuple = None,
+    HAS_FP8: tl.constexpr = False,
 ) -> None:
     sizes = Sizes(batch, heads, q_len, k_len, lo, hi)
+    if batching.chunks is not None and tl.program_id(0) < tl.num_programs(0) - tl.load(batching.chunks) * heads:
+        return  # the grid is for the most tiles that there can be, and blocks go backwards
     sequence, rows = query_tile(batching, sizes, GROUP, ROWS)
     if rows.begin >= rows.end:
         return
     q_tile = load(at_rows(q, sequence, rows, DIM))  # [ROWS, DIM]
+    if k_scale is not None:
+        scaled = Scoring(
+            scoring.scale,
+            with_scale(scoring.gain, k_scale, sequence.batch, rows.kv_head),
+            scoring.capped,
+            None,
+            None,
+        )
+    else:
+        scaled = scoring
     state = no_keys(ROWS, V_DIM)
     for step in range(steps(rows.start, rows.stop, KEYS, 1)):
         first = rows.start + step * KEYS
-        keys = load_keys(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM)
-        x, _slope = scores(q_tile, keys.k, scoring, PRECISION)  # [ROWS, KEYS]
+        if batching.chunks is None:
+            keys = load_keys(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM)
+        else:
+            keys = load_cached(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM)
+        x, _slope = scores(q_tile, widen(keys.k, q_tile.dtype, HAS_FP8), scaled, PRECISION)  # [ROWS, KEYS]
         x = apply_mask(x, batching, sizes, sequence, rows.begin, rows.end, rows.token, first, keys.column)
-        state = accumulate(state, x, keys.v, scoring, rows, first + keys.column, PRECISION)
-    factor, row_lse = finish(state.row_max, state.row_sum, load_sinks(sinks, rows.head))
+        state = accumulate(
+            state, x, widen(keys.v, q_tile.dtype, HAS_FP8), scoring, rows, first + keys.column, PRECISION
+        )
+    factor, row_lse = finish(state.row_max, state.row_sum, poisoned(load_sinks(sinks, rows.head), batching, sequence))
+    if v_scale is not None:
+        factor *= scale_of(v_scale, sequence.batch, rows.kv_head)
     store(at_rows(out, sequence, rows, V_DIM), state.acc * factor[:, None])
     tl.store(lse + rows.index, row_lse, rows.valid)

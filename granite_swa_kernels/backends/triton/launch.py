@@ -1,24 +1,22 @@
 """Turns a problem into launches of this backend's kernels."""
 
-import torch
 from torch import Tensor
 
-from .. import device, tables
-from ..common import arguments, decoding
+from .. import tables
+from ..common import arguments
 from ..common.arguments import View, contiguous, tile_count, view
 from ..common.launching import launch
-from ..problem import MIN_SCALE, CacheProblem, Gradients, Problem, RopeProblem
-from ..recording import fixed, setting
+from ..problem import CacheProblem, Gradients, Problem, RopeProblem
+from ..recording import fixed
 from ..registry import spelled
 from . import options
 from .backward_keys import backward_keys
 from .backward_queries import backward_queries
-from .cache_tiles import KOrV, Scale
-from .decode import append_apart, combine, decode
+from .cache_launch import kvcache
 from .forward import forward as forward_kernel
 from .options import Tiles
 from .rope import TILE, rotate_rows
-from .tiles import Scoring
+from .scoring import precision, scoring
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
@@ -28,14 +26,14 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     tiles = tables.options(options.FORWARD, problem)
     blocks = tile_count(problem, sizes.batch, sizes.q_len * problem.group, tiles.ROWS) * sizes.heads
     views = map(view, (problem.q, problem.k, problem.v, out))
-    shared = arguments.batching(problem), _scoring(problem), *sizes, *_constants(problem)
+    shared = arguments.batching(problem), scoring(problem), *sizes, *_constants(problem)
     launch(forward_kernel, blocks, *views, lse, contiguous(problem.sinks), *shared, **spelled(tiles))
 
 
 def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> None:
     sizes = arguments.sizes(problem)
     q, k, v, o, do, dq, dk, dv = map(view, (problem.q, problem.k, problem.v, out, dout, *grads[:3]))
-    shared = arguments.batching(problem), _scoring(problem), *sizes, *_constants(problem)
+    shared = arguments.batching(problem), scoring(problem), *sizes, *_constants(problem)
     lse = contiguous(lse)
     stats = arguments.empty_statistics(lse)
 
@@ -47,39 +45,6 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Ten
     blocks = tile_count(problem, sizes.batch, sizes.k_len, tiles.KEYS) * sizes.heads
     launch(backward_keys, blocks, q, k, v, do, dk, dv, stats, *shared, **spelled(tiles))
     arguments.launch_sink_gradient(problem.sinks, lse, stats, grads.dsinks)
-
-
-def kvcache(problem: CacheProblem, out: Tensor, lse: Tensor) -> None:
-    batch, heads, tokens = lse.shape
-    pages, page_size, kv_heads, dim = problem.k_cache.shape
-    v_dim, lengths = out.shape[3], problem.lengths
-    tiles = tables.options(options.KVCACHE, problem)
-    tiles = tiles if tokens * problem.group <= tiles.ROWS else tables.options(options.CHUNK, problem)
-    if problem.block_table is not None:  # its loads take half of the stages
-        tiles = tiles._replace(num_stages=2 * tiles.num_stages - 1)
-    division = decoding.divide(problem, tiles.ROWS, lse)
-    fused, sinks = division.append != decoding.Append.APART, contiguous(problem.sinks)
-    mask = (
-        (None, 0)
-        if problem.key_mask is None
-        else (contiguous(problem.key_mask).view(torch.uint8), problem.key_mask.shape[1])
-    )
-    with decoding.cache_views(problem) as (k_cache, v_cache):
-        k = KOrV(k_cache, None if problem.k is None else view(problem.k), _scale(problem.k_scale))
-        v = KOrV(v_cache, None if problem.v is None else view(problem.v), _scale(problem.v_scale))
-        length = (problem.length, 0) if lengths is None else (lengths, arguments.matrix_strides(lengths)[1])
-        sizes = kv_heads, problem.new_tokens, problem.capacity, problem.limit, pages
-        page = None if problem.block_table is None else page_size
-        cache = k, v, contiguous(problem.block_table), *length, *sizes, dim, v_dim, page
-        tensors = view(problem.q), view(out), lse, division.partials, sinks, *mask, _scoring(problem)
-        numbers = batch, tokens, problem.left, problem.right, int(fused)
-        constants = problem.group, problem.quantised and device.current().capability >= 89, _precision(problem.q)
-        blocks = batch * kv_heads * division.tiles, division.splits
-        launch(decode, blocks, *cache, *tensors, *numbers, *constants, **spelled(tiles))
-        if not fused:
-            launch(append_apart, (batch * kv_heads, 8), *cache)
-    if division.splits > 1:
-        launch(combine, lse.numel(), division.partials, view(out), lse, sinks, division.splits, heads, tokens, v_dim)
 
 
 def rope(problem: RopeProblem, q_out: Tensor, k_out: Tensor) -> None:
@@ -110,10 +75,6 @@ def _as_decoding(problem: Problem) -> CacheProblem | None:
     return CacheProblem(q, k, v, *tensors, slots, slots, slots, *scoring, None)
 
 
-def _scale(scale: Tensor | None) -> Scale | None:
-    return None if scale is None else Scale(scale, *arguments.matrix_strides(scale))
-
-
 def _whole_rows(problem: Problem, tiles: Tiles) -> Tiles:
     """A table's `TAIL` is the most that fits. Takes the least that holds a tile's keys, or else loops over them."""
     if not tiles.TAIL:
@@ -125,20 +86,6 @@ def _whole_rows(problem: Problem, tiles: Tiles) -> Tiles:
     return tiles._replace(TAIL=arguments.power_of_two(excess, 16, tiles.TAIL))
 
 
-def _scoring(problem: Problem | CacheProblem) -> Scoring:
-    dropout = (problem.dropout_p or None, problem.seed) if isinstance(problem, Problem) else (None, None)
-    if problem.softcap is not None:
-        return Scoring(problem.softcap, problem.scale / problem.softcap, True, *dropout)
-    if problem.scale < MIN_SCALE:
-        return Scoring(1.0, problem.scale, None, *dropout)
-    return Scoring(problem.scale, None, None, *dropout)
-
-
 def _constants(problem: Problem) -> tuple[int, int, int, str]:
     """GROUP, DIM, V_DIM and PRECISION."""
-    return problem.group, problem.q.shape[-1], problem.v.shape[-1], _precision(problem.q)
-
-
-def _precision(q: Tensor) -> str:
-    exact = q.dtype == torch.float32 and setting(getattr, torch.backends.cuda.matmul, "fp32_precision") != "tf32"
-    return "ieee" if exact else "tf32"
+    return problem.group, problem.q.shape[-1], problem.v.shape[-1], precision(problem.q)

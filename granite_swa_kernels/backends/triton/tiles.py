@@ -68,14 +68,27 @@ def query_tile(batching: Batching, sizes: Sizes, GROUP: tl.constexpr, ROWS: tl.c
     block = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head = block % sizes.heads
     sequence, tile = locate(batching, sizes, block // sizes.heads, GROUP, ROWS, False)
+    return sequence, rows_of(sequence, tile, kv_head, sizes, batching.cu_q is not None, GROUP, ROWS)
+
+
+@triton.jit
+def rows_of(
+    sequence: Sequence,
+    tile: tl.tensor,
+    kv_head: tl.tensor,
+    sizes: Sizes,
+    PACKED: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> Rows:
     row = tile * ROWS + tl.arange(0, ROWS)
     token = sequence.queries.begin + row // GROUP
     head = kv_head * GROUP + row % GROUP
     begin = sequence.queries.begin + tile * ROWS // GROUP
     end = tl.minimum(sequence.queries.begin + (tile * ROWS + ROWS - 1) // GROUP + 1, sequence.queries.end)
     start, stop = reach(sequence.keys, begin, end)
-    batch_head = sequence.batch.to(tl.int64) * sizes.heads * GROUP + head
-    return sequence, Rows(
+    batch_head = sequence.batch.to(tl.int64) * (0 if PACKED else 1) * sizes.heads * GROUP + head
+    return Rows(
         token, head, token < end, batch_head, batch_head * sizes.q_len + token, begin, end, start, stop, kv_head
     )
 

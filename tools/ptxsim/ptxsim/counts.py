@@ -53,6 +53,7 @@ class Launch:
         self.shared_bytes, self.ctas_per_sm = shared_bytes, ctas_per_sm
         self.simulation_seconds = seconds
         self.read_bytes, self.written_bytes, self.atomic_bytes = (SECTOR * n for n in report["sectors"])
+        self.read_bytes_by_cta = array("Q", (SECTOR * n for n in report["read_by_cta"]))
         self.unique_read_bytes, self.unique_written_bytes = (SECTOR * n for n in report["unique"])
         self.wavefronts = dict(zip(("ld/st", "wgmma", "tma"), report["wavefronts"], strict=False))
         self._kernel, self._by_op = kernel, [array("Q", column) for column in report["by_op"]]

@@ -1,0 +1,87 @@
+"""Turns a problem on a KV cache into launches of this backend's kernels."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import device, tables
+from ..common import decoding
+from ..common.arguments import contiguous, matrix_strides, view
+from ..common.decoding import Append, Decoder, Division, Prefiller, Tensors
+from ..common.launching import launch
+from ..problem import NARROW, CacheProblem
+from ..registry import spelled
+from . import options
+from .cache_tiles import KOrV, Scale
+from .decode import append_apart, combine, decode
+from .forward import forward
+from .options import Tiles
+from .scoring import precision, scoring
+
+
+def kvcache(problem: CacheProblem, out: Tensor, lse: Tensor) -> None:
+    decoding.run(problem, out, lse, decoder(problem), prefiller(problem))
+
+
+def decoder(problem: CacheProblem) -> Decoder:
+    """A packed call's tiles go by its mean sequence. They stay small, since any sequence may have one token."""
+    tiles, chunk = tables.options(options.KVCACHE, problem), tables.options(options.CHUNK, problem)
+    rows, sequences = problem.q.shape[-3] * problem.group, problem.batch if problem.packed else 1
+    if rows > tiles.ROWS * sequences:
+        small = chunk.ROWS > 2 * tiles.ROWS and (problem.packed or rows <= 2 * tiles.ROWS)
+        tiles = tiles._replace(ROWS=2 * tiles.ROWS) if small else chunk
+    return Decoder(tiles.ROWS, 2, partial(_decode, tiles))
+
+
+def prefiller(problem: CacheProblem) -> Prefiller:
+    tiles = tables.options(options.FORWARD, problem, "window" if problem.width <= NARROW else "full")
+    return Prefiller(tiles.ROWS, problem.group, partial(_prefill, tiles))
+
+
+def _decode(tiles: Tiles, problem: CacheProblem, tensors: Tensors, division: Division) -> None:
+    (pages, page_size, heads, dim), v_dim = problem.k_cache.shape, problem.v_cache.shape[3]
+    problem, (k_scale, v_scale) = decoding.aligned(problem), _scales(problem)
+    sinks, key_mask = problem.sinks, problem.key_mask
+    k = KOrV(tensors.k_cache, None if problem.k is None else view(problem.k), k_scale)
+    v = KOrV(tensors.v_cache, None if problem.v is None else view(problem.v), v_scale)
+    page = None if problem.block_table is None else page_size
+    cache = *decoding.requests(problem), k, v, problem.block_table, heads, pages, dim, v_dim, page
+    partials = tensors.lse if division.partials is None else division.partials
+    if division.tiles:
+        mask = (None, 0) if key_mask is None else (contiguous(key_mask).view(torch.uint8), key_mask.shape[1])
+        operands = division.pieces, tensors.q, tensors.out, tensors.lse, partials, sinks, *mask, scoring(problem)
+        numbers = problem.right, int(division.append != Append.APART)
+        constants = problem.group, _has_fp8(problem), precision(problem.q)
+        blocks = division.tiles * heads, division.splits
+        launch(decode, blocks, *cache, *operands, *numbers, *constants, **_keywords(problem, tiles))
+    if division.partials is not None:
+        results = partials, tensors.out, tensors.lse, sinks, division.pieces
+        tiling = (None, None) if division.pieces is None else (tiles.ROWS, problem.packed)
+        sizes = division.splits, heads, problem.q.shape[-3], v_dim, problem.group
+        launch(combine, division.merges, *results, *sizes, *tiling)
+    if division.append_tiles:
+        launch(append_apart, division.append_tiles * heads, *cache)
+
+
+def _prefill(tiles: Tiles, problem: CacheProblem, tensors: Tensors, chunks: Tensor, count: int) -> None:
+    batching, sizes = decoding.batching(problem, chunks), decoding.sizes(problem)
+    constants = problem.group, problem.q.shape[-1], problem.v_cache.shape[3], precision(problem.q)
+    shared = problem.sinks, batching, scoring(problem), *sizes, *constants
+    k_scale, v_scale = _scales(problem)
+    fp8 = {"k_scale": k_scale, "v_scale": v_scale, "HAS_FP8": _has_fp8(problem)}
+    launch(forward, count * sizes.heads, *tensors, *shared, **fp8, **_keywords(problem, tiles))
+
+
+def _scales(problem: CacheProblem) -> list[Scale | None]:
+    return [None if x is None else Scale(x, *matrix_strides(x)) for x in (problem.k_scale, problem.v_scale)]
+
+
+def _has_fp8(problem: CacheProblem) -> bool:
+    return problem.quantised and device.current().capability >= 89
+
+
+def _keywords(problem: CacheProblem, tiles: Tiles) -> dict[str, Any]:
+    """A block table's loads take half of the stages."""
+    return spelled(tiles if problem.block_table is None else tiles._replace(num_stages=2 * tiles.num_stages - 1))
