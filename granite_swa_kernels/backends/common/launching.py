@@ -1,6 +1,7 @@
 """Adds a launch of a Triton or Gluon kernel to a plan. Binding, specialising and compiling happen only now."""
 
 import dataclasses
+import inspect
 from typing import Any, NamedTuple
 
 import triton
@@ -28,7 +29,8 @@ class _Varying(NamedTuple):
 def launch(kernel: Any, blocks: int | tuple[int, int], *args: Any, **options: Any) -> None:
     """`kernel[blocks](*args, **options)`, without Triton's launch hooks."""
     grid = (*blocks, 1) if isinstance(blocks, tuple) else (blocks, 1, 1)
-    given = kernel.signature.bind(*args, **{name: options.pop(name) for name in kernel.arg_names if name in options})
+    named = {name: options.pop(name) for name in kernel.arg_names if name in options}
+    given = inspect.signature(kernel.fn).bind(*args, **named)
     given.apply_defaults()
     options["enable_fp_fusion"] = True  # the exponents need fused multiply-adds, which later releases make optional
     if device.current().capability == device.INTERPRETER:
