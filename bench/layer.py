@@ -33,6 +33,7 @@ def calls(model: Any, cache: Any, padded: bool) -> Iterator[Callable[[], object]
     hidden, positions = torch.zeros(1, tokens, config.hidden_size), torch.arange(tokens)[None]
     padding = torch.ones(1, tokens if training else int(cache.get_seq_length()) + 1) if padded else None
     mask: Any = create_sliding_window_causal_mask(config, hidden, padding, cache)
+    mask.found.append(None)  # as in a forward, which looks for packing before its layers run
     q, k = (torch.zeros(1, 1, length, module.head_dim, requires_grad=training) for length in (tokens, mask.kv_length))
     options = {"position_ids": positions, "use_cache": not training}
     scoring = {"dropout": 0.0, "scaling": 1.0, "sliding_window": config.sliding_window, "s_aux": module.sinks}

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..api import attention, attention_varlen, attention_with_kvcache
-from . import compat
+from . import compat, offloading
 from .cache import InPlaceLayer
+from .caller import forward_call
+from .graphs import attention_in_documents
 from .mask import Mask
-from .packing import DOCUMENTS
+from .packing import in_graph
 
 NAME = "granite_swa"
 PAGED_NAME = f"paged|{NAME}"
@@ -33,36 +35,54 @@ def attention_forward(
 def attend(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Mask | Tensor | None, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
+    if isinstance(mask, Mask):
+        results, cache = _attend(module, q, k, v, mask, options), mask.offloaded
+    elif mask is None and "read_index" in options:  # continuous batching, with the cache already read
+        return _requests(q[0], k[0], v[0], options)
+    else:
+        results, cache = _with_4d_mask(module, q, k, v, mask, options), offloading.offloaded(forward_call()[0])
+    if cache is not None:
+        offloading.join(cache, q.device)
+    return results
+
+
+def _attend(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
     sinks, scale, softcap = scoring(options)
-    if not isinstance(mask, Mask):
-        return _without_own_mask(module, q, k, v, mask, options)
     if k.shape[1] != mask.kv_length:
         k, v = compat.announced(k, v, mask.kv_length, mask.kv_offset)
-
-    window, key_mask = mask.window, mask.key_mask
-    if _decodes(mask, options):
+    window, offset = mask.window, mask.q_offset
+    unreadable = mask.fallback and isinstance(offset, Tensor) and mask.causal  # a CUDA graph could not capture the read
+    if not unreadable and _decodes(mask, options):
         k = k if k.dtype == v.dtype else k.to(v.dtype)  # under autocast, transformers' RoPE returns float32
-        end = mask.q_offset + mask.tokens
         out = attention_with_kvcache(
-            q, k, v, end, sinks, window=window, scale=scale, key_mask=key_mask, softcap=softcap
+            q, k, v, offset + mask.tokens, sinks, window=window, scale=scale, key_mask=mask.key_mask, softcap=softcap
         )
         return out, None
 
-    documents = options[DOCUMENTS] if _found_early(mask, options) else mask.documents(options)
-    if documents is not None:
-        documents = documents.to(q.device)
+    batch = q.shape[0]
+    documents = mask.documents(batch, options, module)
+    documents = None if documents is None else documents.to(q.device)
     if options.get("output_attentions", mask.weights):
-        return _stock_eager(module, q, k, v, mask.dense(documents, q.device), options)
+        return _stock_eager(module, q, k, v, mask.dense(batch, documents, q.device), options)
     dropout_p = options.get("dropout", 0.0)
     shared = {"window": window, "scale": scale, "causal": mask.causal, "dropout_p": dropout_p, "softcap": softcap}
+    if documents is None and unreadable:
+        k, v, key_mask = mask.ending_at_queries(k, v)
+        return attention(q, k, v, sinks, key_mask=key_mask, **shared), None
     if documents is None:
-        return attention(q, k, v, sinks, key_mask=key_mask, q_offset=mask.q_offset, **shared), None
+        return attention(q, k, v, sinks, key_mask=mask.key_mask, q_offset=offset, **shared), None
+
+    key_documents = options.get("cu_seq_lens_k")
+    both = documents, documents if key_documents is None else key_documents
+    searched = options.get("cu_seq_lens_q") is None
+    if (searched or mask.fallback) and in_graph(documents):
+        return attention_in_documents(q, k, v, sinks, both, mask, scale, dropout_p, softcap), None
     if mask.kv_length != mask.tokens:
         k, v = k[:, : mask.tokens], v[:, : mask.tokens]
-    key_documents = options.get("cu_seq_lens_k")
-    key_documents = documents if key_documents is None else key_documents
-    out = attention_varlen(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), documents, key_documents, sinks, **shared)
-    return out.view(mask.batch, mask.tokens, *out.shape[1:]), None
+    out = attention_varlen(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *both, sinks, **shared)
+    return out.view(batch, mask.tokens, *out.shape[1:]), None
 
 
 def append_and_attend(
@@ -70,6 +90,8 @@ def append_and_attend(
 ) -> Tensor | None:
     """The update of a cache's layer and the attention as one call. None if they have to be made apart."""
     if not isinstance(layer, InPlaceLayer) or not _decodes(mask, options) or (slots := layer.slots(k, v)) is None:
+        return None
+    if mask.fallback and isinstance(slots.length, Tensor):
         return None
     sinks, scale, softcap = scoring(options)
     window, ring = mask.window, layer.is_sliding
@@ -111,16 +133,10 @@ def _decodes(mask: Mask, options: dict[str, Any]) -> bool:
     )
 
 
-def _found_early(mask: Mask, options: dict[str, Any]) -> bool:
-    """Whether the model's own search stands. Documents that transformers found take precedence over it."""
-    return DOCUMENTS in options and mask.first is True and not mask.found
-
-
-def _without_own_mask(
+def _with_4d_mask(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
-    if mask is None and "read_index" in options:  # continuous batching, with the cache already read
-        return _requests(q[0], k[0], v[0], options)
+    scoring(options)
     if isinstance(mask, Tensor) and mask.ndim == 4:
         return _stock_eager(module, q, k, v, mask, options)
     got = f"shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__

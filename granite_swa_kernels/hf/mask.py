@@ -11,8 +11,10 @@ from transformers import PreTrainedConfig
 from transformers.masking_utils import prepare_padding_mask
 from transformers.utils.import_utils import is_tracing
 
-from .caller import forward_arguments
-from .packing import DOCUMENTS, boundaries, find_documents, require
+from ..backends import registry
+from .caller import forward_call
+from .offloading import offloaded
+from .packing import DOCUMENTS, documents_from, find_documents, require
 
 # Words in `config.layer_types` that name layers whose keys are chosen by content, not by position.
 _SELECTED_KEYS = {"compressed": "compressed keys", "sparse": "top-k key indices", "indexed": "top-k key indices"}
@@ -27,7 +29,6 @@ _FULL = "granite_swa: the static cache is full; make it with a larger max_cache_
 class Mask:
     """What the layers of one type share in one forward."""
 
-    batch: int
     tokens: int  # queries in each row
     causal: bool
     window: int | None
@@ -36,9 +37,12 @@ class Mask:
     kv_offset: int | Tensor  # tokens that have left the cache
     token_mask: Tensor | None  # [B, T], from the first token of the text
     first: bool | Tensor  # whether the queries are all the tokens so far
-    starts: Tensor | None  # [B, S - 1], where transformers itself keeps documents apart
     weights: bool  # whether the config asks for the attention weights
-    found: list[Tensor | None] = field(default_factory=list)  # `documents`' answer, shared by the copies from `to`
+    fallback: bool  # whether the eager backend runs on a GPU, where it reads lengths and offsets on the host
+    offloaded: Any  # the cache, if it is offloaded
+    # Lists, so that the copies from `to` share them.
+    found: list[Tensor | None] = field(default_factory=list)  # the documents, if known when the mask was built
+    found_late: list[Any] = field(default_factory=list)  # if not: the layer that searched, its positions, its result
     angles: list[Any] = field(default_factory=list)  # where the fused modules keep their RoPE tables
 
     # transformers converts 2D masks, and hands any other back to the mask function.
@@ -63,32 +67,40 @@ class Mask:
 
     def __radd__(self, scores: Tensor) -> Tensor:
         """For eager attention, which under the name alone a module with a copied config may still run."""
-        visible = self.dense(self.documents({}), scores.device)
+        visible = self.dense(len(scores), self.documents(len(scores), {}), scores.device)
         return scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
 
-    def documents(self, options: Mapping[str, Any]) -> Tensor | None:
-        """`cu_seqlens` if the batch is packed. Reads from the device on the first call at most."""
-        batch, tokens = self.batch, self.tokens
-        if options.get("cu_seq_lens_q") is not None:
+    def documents(self, batch: int, options: Mapping[str, Any], module: object = None) -> Tensor | None:
+        """`cu_seqlens` if the batch may be packed. Reads from the device once in a forward at most."""
+        given: Tensor | None = options.get("cu_seq_lens_q")
+        if given is not None:
             if self.first is not True:
                 raise NotImplementedError("granite_swa supports cu_seq_lens_q only with no cache or a new one")
             if self.token_mask is None:
-                return find_documents(batch, tokens, None, options)
-        if self.first is False:
+                return given
+        elif self.first is False:
             return None
-        if self.starts is not None and is_tracing(self.starts):
-            return boundaries(self.starts)
-        if self.found:
-            return self.found[0]
-        real = None if (key_mask := self.key_mask) is None else key_mask[:, :tokens]
-        documents = find_documents(batch, tokens, real, options, self.first)
-        if not is_tracing():
-            self.found.append(documents)
+        if found := self.found or options.get(DOCUMENTS):
+            return found[0] if given is None else given
+        # A mask that was built beforehand may serve many forwards. A new one begins when the same layer asks again.
+        late, positions = self.found_late, options.get("position_ids")
+        if late and late[0] != id(module) and late[1] is positions:
+            return late[2]  # type: ignore[no-any-return]
+        real = None if (key_mask := self.key_mask) is None else key_mask[:, : self.tokens]
+        documents = find_documents(batch, self.tokens, real, options, self.first)
+        if module is not None and not torch.compiler.is_compiling():  # a checkpointed layer may change nothing there
+            late[:] = id(module), positions, documents
         return documents
 
-    def dense(self, documents: Tensor | None, device: torch.device) -> Tensor:
+    def ending_at_queries(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """k, v and the key mask, moved so that the last query sits at the last slot. That needs no offset."""
+        slots = torch.arange(self.tokens - self.kv_length, self.tokens, device=k.device) + self.q_offset
+        shown, slots = (slots >= 0).expand(k.shape[0], -1), slots.clamp(min=0)
+        return k[:, slots], v[:, slots], shown if (key_mask := self.key_mask) is None else shown & key_mask[:, slots]
+
+    def dense(self, batch: int, documents: Tensor | None, device: torch.device) -> Tensor:
         """The same mask as a bool tensor [B, 1, S, kv_length], for callers who ask for the attention weights."""
-        batch, tokens = self.batch, self.tokens
+        tokens = self.tokens
         rows, slots = torch.arange(tokens, device=device), torch.arange(self.kv_length, device=device)
         distance = (rows + self.q_offset)[:, None] - slots
         visible = torch.ones(batch, tokens, self.kv_length, dtype=torch.bool, device=device)
@@ -115,6 +127,7 @@ def build_mask(
     attention_mask: Tensor | Mask | None,
     config: PreTrainedConfig,
     device: torch.device,
+    dtype: torch.dtype | None = None,
     local_size: int | None = None,
     use_vmap: bool = False,
     allow_is_causal_skip: bool = True,
@@ -135,7 +148,7 @@ def build_mask(
     if isinstance(q_offset, Tensor):
         if isinstance(kv_offset, Tensor):
             kv_offset = kv_offset.to(device)
-        elif causal:  # not a ring, and the decode kernel would drop the tokens that do not fit
+        elif causal:  # not a ring, and the decode kernel cannot raise
             torch._assert_async(q_offset <= kv_offset + kv_length - q_length, _FULL)
         if q_length > 1 and not is_tracing(q_offset):
             q_offset, kv_offset = int(q_offset), int(kv_offset)
@@ -147,19 +160,41 @@ def build_mask(
         elif q_offset == 0:
             first = True
 
-    # transformers withdraws its permission to skip the mask when it folds documents into `mask_function`.
-    starts = None
-    plain = allow_is_causal_skip if causal else allow_is_bidirectional_skip
-    if not plain and first is True and token_mask is None and q_length > 1 and window != 1:
-        starts = _document_starts(mask_function, batch_size, q_length, causal, device)
-    found: list[Tensor | None] = [] if starts is None or is_tracing(starts) else [boundaries(starts)]
-
+    cache, arguments = forward_call()
     # The subtraction also copies a tensor offset, which the cache advances in place before attention runs.
     keys = q_offset - kv_offset, kv_length, kv_offset, token_mask
-    mask = Mask(batch_size, q_length, causal, window, *keys, first, starts, bool(config.output_attentions), found)
-    if first is True and not is_tracing() and (arguments := forward_arguments()) and DOCUMENTS not in arguments:
-        mask.documents(arguments)  # now, so that no layer has to read from the device
+    setting = bool(config.output_attentions), _takes_fallback(device, dtype), offloaded(cache)
+    mask = Mask(q_length, causal, window, *keys, first, *setting)
+    if first is False:
+        return mask
+
+    # transformers withdraws its permission to skip the mask when it folds documents into `mask_function`.
+    plain = allow_is_causal_skip if causal else allow_is_bidirectional_skip
+    folded = not plain and cache is None and token_mask is None and q_length > 1
+    known = arguments or {}
+    given, positions = known.get("cu_seq_lens_q") is not None, known.get("position_ids")
+    if known.get("block_sequence_ids") is not None:
+        raise NotImplementedError(_OVERLAY)
+    # The search is made now if it can be, so that no layer has to read from the device.
+    if window == 1 and not given:  # no token sees another
+        mask.found.append(None)
+    elif folded and not given and not (known and is_tracing(positions)):
+        mask.found.append(documents_from(_document_starts(mask_function, batch_size, q_length, causal, device)))
+    elif known:
+        mask.found = known.get(DOCUMENTS, mask.found)
+        if not mask.found and folded and not given and positions is not None:  # a trace folds them in, packed or not
+            mask.found.append(documents_from(positions.expand(batch_size, -1).diff() != 1))
+        elif not mask.found:
+            mask.found.append(mask.documents(batch_size, known))
     return mask
+
+
+@torch.compiler.assume_constant_result
+def _takes_fallback(device: torch.device, dtype: torch.dtype | None) -> bool:
+    if device.type != "cuda":
+        return device.type != "cpu"
+    with torch.cuda.device(device):
+        return dtype == torch.float64 or registry.unavailable("triton") is not None
 
 
 def _padded(mask: Tensor | None, kv_length: int, kv_offset: int | Tensor, config: PreTrainedConfig) -> Tensor | None:

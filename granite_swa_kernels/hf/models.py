@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 
 import transformers
 from huggingface_hub.dataclasses import strict
-from torch import Tensor, nn
+from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
-from transformers.utils.import_utils import is_tracing
 
 from . import adapters, configs
 from .batching import InitContinuousBatching
@@ -19,7 +18,7 @@ from .generation import PrepareCache, new_cache
 from .layer import NAME
 from .mask import Mask
 from .modules import FUSED_MODELS, fuse
-from .packing import DOCUMENTS, find_documents
+from .packing import DOCUMENTS
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,31 +58,17 @@ def enable(model: Model, *, liger: bool = False) -> Model:
 def _before_forward(
     model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    inputs = args[0] if args else kwargs.get("input_ids")
-    inputs = kwargs.get("inputs_embeds") if inputs is None else inputs
-    if model.config._attn_implementation != NAME or inputs is None or len(args) > 1:
+    if model.config._attn_implementation != NAME or len(args) > 1:
         return None
     cache = new_cache(model, kwargs) if isinstance(model, FUSED_MODELS) else {}
-    return args, {**kwargs, **cache, **_find_documents_early(inputs, kwargs)}
-
-
-def _find_documents_early(inputs: Tensor, kwargs: dict[str, Any]) -> dict[str, Tensor | None]:
-    """Looks for packing before the layers run, once for all their types, and not at all without `position_ids`.
-
-    Whatever is skipped here is left to the mask.
-    """
-    if kwargs.get("position_ids") is None and kwargs.get("cu_seq_lens_q") is None:
-        return {DOCUMENTS: None}
-    if is_tracing(inputs):
-        return {}
-    batch, tokens = inputs.shape[:2]
+    # One search serves all layer types. It is left to the mask function, unless the masks were built beforehand.
+    found: list[Any] = [None] if kwargs.get("position_ids") is None and kwargs.get("cu_seq_lens_q") is None else []
     given = kwargs.get("attention_mask")
-    if given is None or (isinstance(given, Tensor) and given.shape == (batch, tokens)):
-        return {DOCUMENTS: find_documents(batch, tokens, given, kwargs)}
     for mask in given.values() if isinstance(given, dict) else (given,):
-        if isinstance(mask, Mask):  # `generate` builds the masks of a static cache itself
-            mask.documents(kwargs)
-    return {}
+        if isinstance(mask, Mask) and not (found or mask.found or mask.first is False):
+            inputs = next(x for x in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None)
+            found.append(mask.documents(inputs.shape[0], kwargs))
+    return args, {**kwargs, **cache, DOCUMENTS: found}
 
 
 @strict

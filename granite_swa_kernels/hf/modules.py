@@ -111,7 +111,8 @@ class GraniteSWADecoderLayer(modeling_granite_swa.GraniteSWADecoderLayer):
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
         rounds_alpha = hidden_states.is_cpu and hidden_states.element_size() < 4  # to 16 bits, which would bias the sum
-        if args or rounds_alpha or not _is_on(self):
+        # Inductor fuses the parent's sums, and fails on a dynamic `alpha` under checkpointing.
+        if args or rounds_alpha or torch.compiler.is_compiling() or not _is_on(self):
             return self.stock.forward(self, hidden_states, *args, **options)
         options = {"attention_mask": None, "position_embeddings": None, **options}
         out, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **options)

@@ -15,7 +15,7 @@ from ..distributed.agreement import agreement, checked_group, checksum
 from .compat import CACHES
 from .layer import NAME, PARALLEL_NAME, scoring
 from .models import Model, enable
-from .packing import boundaries, find_documents
+from .packing import documents_from, find_documents
 
 # Attention is the only place where these models mix tokens, and they pass it their window.
 MODEL_TYPES = ("granite_swa", "granitemoe_swa", "gpt_oss")
@@ -191,8 +191,7 @@ class _Hooks:
         checkpointing = base.gradient_checkpointing and base.training
         cached = given.get("use_cache", self.inner.config.use_cache and not checkpointing)
         if cu_q is None and not cached and "attention_mask" not in given and "position_ids" in given:
-            starts = given["position_ids"].expand(batch, tokens).diff() != 1
-            return boundaries(starts) if starts.any() else None
+            return documents_from(given["position_ids"].expand(batch, tokens).diff() != 1)
         return find_documents(batch, tokens, given.get("attention_mask"), given)
 
 

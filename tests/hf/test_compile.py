@@ -8,15 +8,17 @@ from torch._guards import detect_fake_mode
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes.post_grad import post_grad_passes
 from torch._inductor.virtualized import V
-from transformers import CompileConfig
-from transformers.masking_utils import create_causal_mask
+from transformers import CompileConfig, StaticCache
 
 from granite_swa_kernels import hf
+from granite_swa_kernels.backends import registry
+from granite_swa_kernels.hf import mask as masks
 from granite_swa_kernels.ops import attention as ops
 from granite_swa_kernels.ops import kvcache
 
-from .test_packing import CU_SEQ_LENS, DOCUMENTS, POSITIONS, assert_documents_are_apart
+from .test_caches import run, uncached
 from .tiny import (
+    DEVICE,
     PADDING,
     assert_same,
     assert_same_generation,
@@ -45,34 +47,9 @@ def test_a_padded_training_step(switch):
     assert_same_step(compiled(ours), stock, tokens(), attention_mask=PADDING["holes"], use_cache=False)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_packing_by_positions(checkpointing):
-    ours, stock = twins()
-    if checkpointing:
-        ours.gradient_checkpointing_enable({"use_reentrant": False})
-    assert_documents_are_apart(compiled(ours.train()), stock, DOCUMENTS, position_ids=POSITIONS, use_cache=False)
-
-
-def test_inductor_finds_the_documents():
-    config = twins()[0].config
-
-    @torch.compile(fullgraph=True)
-    def documents(embeds, positions):
-        return create_causal_mask(config, embeds, None, None, position_ids=positions).documents({})
-
-    found = documents(POSITIONS.float()[..., None], POSITIONS)
-    assert found.unique_consecutive().tolist() == CU_SEQ_LENS.tolist()
-
-
-def test_packing_by_cu_seq_lens():
-    ours, stock = twins()
-    packed = {"position_ids": POSITIONS, "cu_seq_lens_q": CU_SEQ_LENS, "cu_seq_lens_k": CU_SEQ_LENS}
-    assert_documents_are_apart(compiled(ours, backend="eager"), stock, DOCUMENTS, **packed)
-
-
-@pytest.mark.parametrize(("switch", "query_dims"), [(hf.enable, 4), (by_name, 3)])
+@pytest.mark.parametrize("switch", [hf.enable, by_name])
 @torch.no_grad()
-def test_one_graph_serves_every_length(switch, query_dims):
+def test_one_graph_serves_every_length(switch):
     graphs = []
 
     def backend(graph, inputs):
@@ -86,9 +63,8 @@ def test_one_graph_serves_every_length(switch, query_dims):
         torch._dynamo.mark_dynamic(ids, 1)
         assert_same(ours(ids, use_cache=False).logits, stock(ids).logits)
     [graph] = graphs
-    # Only an enabled model knows that its caller gave no positions, and so that the batch cannot be packed.
     calls = [node for node in graph.graph.nodes if node.target is ops.attention]
-    assert [node.args[0].meta["example_value"].ndim for node in calls] == [query_dims] * 2
+    assert [node.args[0].meta["example_value"].ndim for node in calls] == [4, 4]
 
 
 def compiled_steps(model, ids, backend, **options):
@@ -161,13 +137,56 @@ def test_generate_under_cuda_graphs():
     assert (counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]) == (1, 0)
 
 
+@pytest.fixture
+def fallback(monkeypatch):
+    """A GPU without kernels."""
+    if DEVICE.type == "cuda":
+        monkeypatch.setattr(registry, "unavailable", lambda name: None if name == "eager" else "it is switched off")
+    else:
+        monkeypatch.setattr(masks, "_takes_fallback", lambda device, dtype: True)
+
+
+@pytest.mark.parametrize(
+    ("switch", "options"),
+    [(hf.enable, {}), (hf.enable, {"attention_mask": PADDING["holes"], "prefill_chunk_size": 5}), (by_name, {})],
+)
+def test_a_step_on_the_fallback_hands_it_no_length_to_read(switch, options, fallback):
+    ours, stock = twins(switch=switch)
+    calls = []
+
+    def backend(graph, inputs):
+        calls.extend(
+            node for node in graph.graph.nodes if "granite_swa" in str(node.target) and "rope" not in node.name
+        )
+        return graph
+
+    assert_same_generation(compiled_steps(ours, tokens(), backend, **options), generate(stock, tokens(), **options))
+    tensors = [x.meta["example_value"] for call in calls for x in call.all_input_nodes]
+    assert len(calls) >= 2
+    assert not any(torch.is_tensor(x) and x.dtype in (torch.int32, torch.int64) for x in tensors)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
 @torch.no_grad()
-def test_packing_that_a_graph_cannot_serve_is_refused():
-    ours = compiled(twins()[0].cpu(), backend="eager")  # on a GPU, a failed assertion ends the CUDA context
-    with pytest.raises(RuntimeError, match="position_ids restart"):
-        ours(tokens().cpu(), position_ids=POSITIONS.cpu())
-    with pytest.raises(RuntimeError, match="too many short documents"):
-        ours(tokens(1, 200).cpu(), position_ids=torch.arange(200)[None] % 2, use_cache=False)
+def test_chunks_on_the_fallback_with_their_offsets_on_the_device(in_place, fallback):
+    ours, stock = twins()
+    cache = StaticCache(ours.config, 39)
+    cache = hf.in_place(cache) if in_place else cache
+    first = run(ours, cache, 0, 2)
+    rest = run(compiled(ours, backend="eager"), cache, 2, 5, 8)
+    assert_same(torch.cat([first, rest], 1), uncached(stock, 0, 8))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("switch", [hf.enable, by_name])
+@pytest.mark.parametrize("cause", ["float64", "fallback"])
+def test_generate_under_cuda_graphs_without_kernels(cause, switch, request):
+    if cause == "fallback":
+        request.getfixturevalue("fallback")
+    ours, stock = (model.double() if cause == "float64" else model for model in twins(switch=switch))
+    options = {"attention_mask": PADDING["left"], "max_new_tokens": 12}
+    actual = generate(ours, tokens(), cache_implementation="static", disable_compile=False, **options)
+    assert_same_generation(actual, generate(stock, tokens(), **options))
 
 
 @pytest.mark.gpu

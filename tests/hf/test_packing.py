@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers import DataCollatorWithFlattening, DynamicCache, StaticCache
+from transformers.masking_utils import create_masks_for_generate
 
 from granite_swa_kernels import hf
 
@@ -106,6 +107,71 @@ def test_a_later_forward_sees_the_whole_cache_as_stock_eager_does(switch):
         return model(tokens(), position_ids=POSITIONS, **cache).logits
 
     assert_same(*map(second_forward, twins(switch=switch)))
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [{}, {"attention_mask": torch.ones_like(POSITIONS)}, {"use_cache": False}],
+    ids=["default", "ones", "none"],
+)
+@pytest.mark.parametrize(
+    "texts",
+    [("0123333456789", "0123456789999"), ("0112233445566", "0000000000000"), ("3444444444445", "0123456788899")],
+)
+def test_positions_that_repeat_give_stock_eagers_results(texts, inputs, switch):
+    assert_same_step(*twins(switch=switch), tokens(), position_ids=rows(*texts), **inputs)
+
+
+@pytest.mark.parametrize(
+    ("positions", "mask", "spans"),
+    [
+        ("2345623452345", None, [(0, 5), (5, 9), (9, 13)]),
+        ("7890123450123", None, [(0, 3), (3, 9), (9, 13)]),
+        ("0123456345678", None, [(0, 7), (7, 13)]),
+        ("0012345601230", None, [(0, 1), (1, 8), (8, 12), (12, 13)]),
+        ("2222345223456", None, [(0, 1), (1, 2), (2, 3), (3, 7), (7, 8), (8, 13)]),
+        ("0122234011123", None, [(0, 7), (7, 13)]),
+        ("0123400001234", None, [(0, 5), (8, 13)]),
+        ("0122301200000", None, [(0, 5), (5, 8)]),
+        ("0012012344444", None, [(0, 1), (1, 4), (4, 9)]),
+        ("2345611234567", "1111100111111", [(0, 5), (7, 13)]),
+        ("1234500123456", "1111100111111", [(0, 5), (7, 13)]),
+        ("5678900345678", "1111100111111", [(0, 5), (7, 13)]),
+        ("0000123456789", "1001111111111", [(0, 1), (3, 13)]),
+    ],
+)
+@torch.no_grad()
+def test_documents_stay_apart_however_they_are_numbered_or_padded(positions, mask, spans, switch):
+    ours, stock = twins(switch=switch)
+    ids, positions = tokens(1), rows(positions)
+    logits = ours(ids, position_ids=positions, attention_mask=mask and rows(mask)).logits
+    for start, end in spans:
+        assert_same(logits[:, start:end], stock(ids[:, start:end], position_ids=positions[:, start:end]).logits)
+
+
+@pytest.mark.parametrize("text", ["0001234567899", "3345678999999", "0112300123456"])
+@torch.no_grad()
+def test_positions_that_may_or_may_not_be_documents_are_refused_until_told(text, switch):
+    ours, stock = twins(switch=switch)
+    ids, positions, whole = tokens(1), rows(text), CU_SEQ_LENS.new_tensor([0, 13])
+    with pytest.raises(ValueError, match="documents of one token or tokens that share a position"):
+        ours(ids, position_ids=positions)
+    told = ours(ids, position_ids=positions, cu_seq_lens_q=whole, cu_seq_lens_k=whole)
+    assert_same(told.logits, stock(ids, position_ids=positions).logits)
+    # transformers' own rule applies without a cache or a mask, and none after the first forward.
+    assert_same(*(model(ids, position_ids=positions, use_cache=False).logits for model in (ours, stock)))
+    later = [model(ids, position_ids=positions, **{CACHE: getattr(model(ids), CACHE)}) for model in (ours, stock)]
+    assert_same(later[0].logits, later[1].logits)
+
+
+@torch.no_grad()
+def test_masks_built_beforehand_serve_forwards_with_other_documents(switch):
+    ours, stock = twins(switch=switch)
+    masks = create_masks_for_generate(ours.config, torch.zeros(1, 13, 0, device=DEVICE), None, None)
+    positions = torch.arange(13, device=DEVICE).repeat(2, 1)
+    assert_same(ours(tokens(), attention_mask=masks, position_ids=positions).logits, stock(tokens()).logits)
+    inputs = {"attention_mask": masks, "position_ids": positions.copy_(POSITIONS)}
+    assert_documents_are_apart(ours, stock, DOCUMENTS, backward=False, **inputs)
 
 
 def test_a_hole_inside_a_packed_document_is_refused(switch):
