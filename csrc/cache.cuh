@@ -77,20 +77,27 @@ __device__ uint4 to_cache(const T* from, float scale) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-// Four FP8 values as two pairs of T: bytes 0 and 2, then 1 and 3. Each byte is sign-extended and shifted into place,
-// which leaves only the exponent's bias to correct and needs no FP8 instruction. Adding one carries out of NaN's seven
-// ones alone, and that carry fills the rest of the exponent.
-template <class T>
+// FP8 is multiplied as float16, the one type that the hardware converts it to. `widen` gives it divided by this.
+#if __CUDA_ARCH__ >= 890
+constexpr float kNarrowed = 1;
+#else
+constexpr float kNarrowed = 256;
+#endif
+
+// Four FP8 values as two pairs of float16: bytes 0 and 1, then 2 and 3, or if `kCrossed`, 0 and 2, then 1 and 3.
+template <bool kCrossed>
 __device__ uint2 widen(uint32_t bytes) {
-  constexpr bool kFloat16 = std::is_same_v<T, __half>;
-  constexpr int kShift = kFloat16 ? 7 : 4;
-  constexpr uint32_t kBias = kFloat16 ? 0x5c005c00 : 0x7b807b80;  // 2^8 or 2^120, twice
+#if __CUDA_ARCH__ >= 890
+  return ptx::from_fp8(kCrossed ? ptx::permute(bytes, 0x3120) : bytes);
+#else
+  // Each byte is sign-extended and shifted into place. NaN then reads as the largest value, the only one whose product
+  // with 36,864 overflows, and infinity times 0 is NaN again.
   const auto pair = [&](uint32_t selector) {
-    const uint32_t x = ptx::permute(bytes, selector) << kShift & (0x80008000 | 0x007f007f << kShift);
-    const uint32_t carry = (x + (0x00010001 << kShift)) & 0x00800080 << kShift;
-    return ptx::multiply_pairs<T>(x + carry * (0xff >> kShift), kBias);
+    const uint32_t x = ptx::permute(bytes, selector) << 7 & 0xbf80bf80;
+    return ptx::fma_pairs(ptx::fma_pairs(x, 0x78807880, 0), 0, x);
   };
-  return {pair(0xa280), pair(0xb391)};
+  return {pair(kCrossed ? 0xa280 : 0x9180), pair(kCrossed ? 0xb391 : 0xb3a2)};
+#endif
 }
 
 // Stores one of `parts` shares of the new tokens that the cache keeps. Each warp, from the last, takes a token: half

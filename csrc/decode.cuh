@@ -26,17 +26,18 @@ union Shared {
 };
 
 // Starts the copy of one key or value. `kLanes` lanes share it, so that they read whole cache lines.
-template <class T, class C, int kLanes, class Keys>
+template <class T, class C, int kLanes, bool kMayBeNew, class Keys>
 __device__ void copy_row(Keys& tile, int key, Place place, const KVSequence& kv, const Heads& cache, const Heads& fresh,
                          int dim, float scale) {
   const C* row = kv.row<const C>(cache, max(place.page, 0), place.row);
   const T* new_row = kv.row<const T>(fresh, kv.batch, place.row);
-  if (!kIsFp8<C> && place.page == Place::kNew) row = reinterpret_cast<const C*>(new_row);
+  const bool is_new = kMayBeNew && place.page == Place::kNew;
+  if (!kIsFp8<C> && is_new) row = reinterpret_cast<const C*>(new_row);
 #pragma unroll
   for (int i = 0; i < Keys::kChunks / kLanes; i++) {
     const int chunk = i * kLanes + threadIdx.x % kLanes, column = chunk * kChunk<C>;
     const bool wanted = place.page != Place::kHidden && column < dim;
-    if (kIsFp8<C> && place.page == Place::kNew && wanted) {
+    if (kIsFp8<C> && is_new && wanted) {
       *tile.at(key, chunk) = to_cache<C>(new_row + column, scale);
     } else {
       ptx::copy_async(tile.at(key, chunk), row + column, wanted);
@@ -69,11 +70,23 @@ __device__ void attend(const Params& p, const Piece& piece, Shared<C, kDim>& sha
   const int steps = (end - begin + kKeys - 1) / kKeys;
   const auto copy = [&](int step) {
     constexpr int kLanes = kDim < 8 * kChunk<C> ? kDim / kChunk<C> : 8;
-#pragma unroll 1
-    for (int key = threadIdx.x / kLanes; step < steps && key < kKeys; key += blockDim.x / kLanes) {
+    const auto copy_key = [&](int key, auto may_be_new) {
       const Place place = places[step % (kStages + 1)][key];
-      copy_row<T, C, kLanes>(shared.loop.k[step % kStages], key, place, kv, p.k_cache, p.k, p.dim, k_scale);
-      copy_row<T, C, kLanes>(shared.loop.v[step % kStages], key, place, kv, p.v_cache, p.v, p.v_dim, v_scale);
+      auto &k = shared.loop.k[step % kStages], &v = shared.loop.v[step % kStages];
+      copy_row<T, C, kLanes, decltype(may_be_new)::value>(k, key, place, kv, p.k_cache, p.k, p.dim, k_scale);
+      copy_row<T, C, kLanes, decltype(may_be_new)::value>(v, key, place, kv, p.v_cache, p.v, p.v_dim, v_scale);
+    };
+    if (kIsFp8<C> && warps == kMinWarps && begin + (step + 1) * kKeys <= min(end, kv.length)) {
+      // With half the bytes a key, the instructions are what bounds FP8. Most tiles need few of them.
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 32 * kMinWarps / kLanes) {
+        copy_key(key + threadIdx.x / kLanes, std::false_type());
+      }
+    } else {
+#pragma unroll 1
+      for (int key = threadIdx.x / kLanes; step < steps && key < kKeys; key += blockDim.x / kLanes) {
+        copy_key(key, std::true_type());
+      }
     }
     ptx::commit_copies();
   };
@@ -89,18 +102,19 @@ __device__ void attend(const Params& p, const Piece& piece, Shared<C, kDim>& sha
   // Whatever else needs memory waits for it while the first tiles are on their way: the first warps for the sinks,
   // and the last ones for the new tokens.
   WarpSoftmax<T, C, kDim> softmax;
+  constexpr float kWiden = kIsFp8<C> ? kNarrowed : 1;
+  const float gain = p.softcap ? p.scale / p.softcap : p.scale * kLog2E, cap = p.softcap * kLog2E;
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     const int row = warp_row + threadIdx.x % 32 / 4 + 8 * r;
     const Query query = Query::of(p, piece, row);
     const int64_t at = query.batch * p.q.outer + query.token * p.q.token + query.head * p.q.head;
-    softmax.load_query(r, static_cast<const T*>(p.q.data) + at, row < rows ? p.dim : 0);
     softmax.rows[r] = {begin_of(row), end_of(row)};
+    softmax.load_query(r, static_cast<const T*>(p.q.data) + at, row < rows ? p.dim : 0, gain * k_scale * kWiden);
   }
   const float sink = threadIdx.x < rows ? sink_of(p.sinks, Query::of(p, piece, threadIdx.x).head) : 0;
   if (p.append == Append::kAnyTime && stop == kUnbounded) append<T, C>(p, kv, piece.tile, tile_count(p, piece));
 
-  const float gain = k_scale * (p.softcap ? p.scale / p.softcap : p.scale * kLog2E), cap = p.softcap * kLog2E;
   for (int step = 0; step < steps; step++) {
     ptx::await_copies<kStages - 2>();
     __syncthreads();  // this step's tile is whole, and every warp has left the one before
@@ -113,12 +127,12 @@ __device__ void attend(const Params& p, const Piece& piece, Shared<C, kDim>& sha
     if (warp_row < rows) {
       for (int key = key_warp * kStep; key < min(kKeys, end - token); key += key_warps * kStep) {
         softmax.add(shared.loop.k[step % kStages], shared.loop.v[step % kStages], places[step % (kStages + 1)], key,
-                    token + key, gain, cap);
+                    token + key, cap);
       }
     }
   }
   const bool bad = __syncthreads_or(kv.bad);  // every copy has been waited for, and every tile used
-  softmax.store(shared.results.rows + 16 * warp, v_scale);
+  softmax.store(shared.results.rows + 16 * warp, v_scale * kWiden);
   shared.results.sinks[threadIdx.x] = sink;
   if (p.append == Append::kAfterReads) append<T, C>(p, kv, 0, 1);
   __syncthreads();

@@ -1,4 +1,4 @@
-// All inline PTX. Everything here exists from sm_80 on.
+// All inline PTX. It exists from sm_80 on, unless it says otherwise.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -70,17 +70,19 @@ __device__ uint32_t pack(float low, float high) {
   return pair;
 }
 
-// The product of two pairs of T. Subnormals are kept.
-template <class T>
-__device__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  constexpr uint32_t kNegativeZeros = 0x80008000;
-  uint32_t pair;
-  if constexpr (std::is_same_v<T, __half>) {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(kNegativeZeros));
-  } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(kNegativeZeros));
-  }
-  return pair;
+// `a * b + c` on pairs of float16. Subnormals are kept.
+__device__ inline uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// Four FP8 values as two pairs of float16, from sm_89 on.
+__device__ inline uint2 from_fp8(uint32_t bytes) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(bytes));
+  return pairs;
 }
 
 // Each hex digit of `selector` picks a byte of x. With 8 added, it fills a byte with that one's sign.

@@ -23,35 +23,59 @@ struct Tile {
 // One of a lane's two rows.
 struct Row {
   int begin, end;  // the tokens that it sees
+  float gain;
   float row_max = kNoMax, row_sum = 0;  // the sum is of this lane's columns alone
 };
 
 template <class T, class C, int kDim>
 struct WarpSoftmax {
+  using Operand = std::conditional_t<kIsFp8<C>, __half, T>;
   static constexpr int kPairs = kDim / kChunk<C> / 2;  // of chunks: what one `load_matrices` covers
   uint32_t q[kDim / 16][4];
   float acc[kDim / 8][4] = {};
   Row rows[2];
 
-  // `widen` gives a lane the dims 0, 2, 1 and 3 of four in a run. A dot product allows any order that q shares.
-  __device__ void load_query(int index, const T* row, int dim) {
+  // A logit in base 2 is `gain * q . k`, or if there is a cap, `cap * tanh` of that.
+  // `widen` gives a lane four dims in a run. A dot product allows any order that q shares.
+  __device__ void load_query(int index, const T* row, int dim, float gain) {
     const int quad = threadIdx.x % 4;
 #pragma unroll
     for (int i = 0; i < kDim / 16; i++) {
       if constexpr (kIsFp8<C>) {
         const uint2 x = 16 * i < dim ? *reinterpret_cast<const uint2*>(row + 16 * i + 4 * quad) : uint2{};
-        q[i][index] = __byte_perm(x.x, x.y, 0x5410), q[i][index + 2] = __byte_perm(x.x, x.y, 0x7632);
+        q[i][index] = x.x, q[i][index + 2] = x.y;
       } else {
         const uint32_t* pairs = reinterpret_cast<const uint32_t*>(row) + 8 * i + quad;
         q[i][index] = 16 * i < dim ? pairs[0] : 0, q[i][index + 2] = 16 * i + 8 < dim ? pairs[4] : 0;
       }
     }
+    rows[index].gain = gain;
+    if constexpr (!std::is_same_v<T, Operand>) rows[index].gain *= to_float16(index);
   }
 
-  // Adds the keys from `key` of the tile, whose token is `token`. A logit in base 2 is `gain * q . k`, or if there is a
-  // `cap`, `cap * tanh` of that.
+  // Scales a row of bfloat16 by a power of two, so that its largest element is near the top of float16, and converts
+  // it. That is exact down to 2^-31 of the largest. Returns the inverse of the scale.
+  __device__ float to_float16(int index) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kDim / 8; i++) {
+      const uint32_t pair = q[i / 2][index + i % 2 * 2];
+      bits = max(bits, max(pair << 16 & 0x7f800000, pair & 0x7f800000));
+    }
+    bits = max(bits, __shfl_xor_sync(~0u, bits, 1));
+    bits = max(max(bits, __shfl_xor_sync(~0u, bits, 2)), 15u << 23) - (14u << 23);
+    const float scale = __uint_as_float((254u << 23) - bits);
+#pragma unroll
+    for (int i = 0; i < kDim / 8; i++) {
+      uint32_t& pair = q[i / 2][index + i % 2 * 2];
+      pair = ptx::pack<__half>(__uint_as_float(pair << 16) * scale, __uint_as_float(pair & 0xffff0000) * scale);
+    }
+    return __uint_as_float(bits);
+  }
+
+  // Adds the keys from `key` of the tile, whose token is `token`.
   template <class Keys>
-  __device__ void add(Keys& k, Keys& v, const Place* places, int key, int token, float gain, float cap) {
+  __device__ void add(Keys& k, Keys& v, const Place* places, int key, int token, float cap) {
     const int lane = threadIdx.x % 32, own_key = key + lane % 8 + lane / 16 * 8, own_chunk = lane / 8 % 2;
     float x[2][4] = {}, more[2][4] = {};  // two sums, to halve the chain of dependent products
 #pragma unroll
@@ -61,15 +85,15 @@ struct WarpSoftmax {
 #pragma unroll
       for (int n = 0; n < 2; n++) {
         if constexpr (kIsFp8<C>) {
-          ptx::multiply<T>(x[n], q[2 * i], widen<T>(m[2 * n]));
-          ptx::multiply<T>(more[n], q[2 * i + 1], widen<T>(m[2 * n + 1]));
+          ptx::multiply<Operand>(x[n], q[2 * i], widen<false>(m[2 * n]));
+          ptx::multiply<Operand>(more[n], q[2 * i + 1], widen<false>(m[2 * n + 1]));
         } else {
-          ptx::multiply<T>(i % 2 ? more[n] : x[n], q[i], {m[2 * n], m[2 * n + 1]});
+          ptx::multiply<Operand>(i % 2 ? more[n] : x[n], q[i], {m[2 * n], m[2 * n + 1]});
         }
       }
     }
 #pragma unroll
-    for (int i = 0; i < 8; i++) x[i / 4][i % 4] = (x[i / 4][i % 4] + more[i / 4][i % 4]) * gain;
+    for (int i = 0; i < 8; i++) x[i / 4][i % 4] = (x[i / 4][i % 4] + more[i / 4][i % 4]) * rows[i / 2 % 2].gain;
     if (cap != 0) {
 #pragma unroll
       for (int i = 0; i < 8; i++) x[i / 4][i % 4] = cap * tanhf(x[i / 4][i % 4]);
@@ -92,11 +116,11 @@ struct WarpSoftmax {
 #pragma unroll
       for (int n = 0; n < 2; n++) {
         if constexpr (kIsFp8<C>) {  // a chunk's even dims go to one accumulator, and its odd dims to the next
-          const uint2 early = widen<T>(m[n]), late = widen<T>(m[n + 2]);
-          ptx::multiply<T>(acc[4 * i + 2 * n], weights, {early.x, late.x});
-          ptx::multiply<T>(acc[4 * i + 2 * n + 1], weights, {early.y, late.y});
+          const uint2 early = widen<true>(m[n]), late = widen<true>(m[n + 2]);
+          ptx::multiply<Operand>(acc[4 * i + 2 * n], weights, {early.x, late.x});
+          ptx::multiply<Operand>(acc[4 * i + 2 * n + 1], weights, {early.y, late.y});
         } else {
-          ptx::multiply<T>(acc[2 * i + n], weights, {m[n], m[n + 2]});
+          ptx::multiply<Operand>(acc[2 * i + n], weights, {m[n], m[n + 2]});
         }
       }
     }
@@ -116,7 +140,7 @@ struct WarpSoftmax {
       for (int n = 0; n < 2; n++) {
         const float first = ptx::exp2(x[n][2 * r] - new_max), second = ptx::exp2(x[n][2 * r + 1] - new_max);
         rows[r].row_sum += first + second;
-        weights[2 * n + r] = ptx::pack<T>(first, second);
+        weights[2 * n + r] = ptx::pack<Operand>(first, second);
       }
     }
     if (__any_sync(~0u, decay[0] != 1 || decay[1] != 1)) {

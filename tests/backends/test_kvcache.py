@@ -165,7 +165,7 @@ def test_a_negative_page_is_neither_seen_nor_written(cache_backend, device, half
 
 
 def test_fp8_rounds_and_saturates_as_torch_does(cache_backend, device):
-    """Every float16 value is appended, and the ends of FP8's range are read back."""
+    """Every float16 value is appended."""
     values = torch.arange(-(2**15), 2**15, device=device).short().view(torch.float16)
     k = values.nan_to_num(0, math.inf, -math.inf).view(1, 512, 1, 128)
     caches = [torch.zeros(1, 512, 1, 128, device=device).to(FP8) for _ in "kv"]
@@ -173,23 +173,32 @@ def test_fp8_rounds_and_saturates_as_torch_does(cache_backend, device):
     attention_with_kvcache(q, *caches, 0, k=k, v=k, v_scale=3.0, window=1, backend=cache_backend)
     for cache, scale in zip(caches, (1.0, 3.0), strict=True):
         assert torch.equal(bits(cache), bits((k.float() / q.new_tensor([scale]).float()).clamp(-448, 448).to(FP8)))
-    codes = torch.arange(256, device=device).to(torch.uint8).view(2, 1, 1, 128).clamp(max=254)
-    v = codes.masked_fill(codes == 127, 0).view(FP8)
-    out = attention_with_kvcache(q.expand(2, 1, 5, 128), v, v, 1, backend=cache_backend)
-    assert torch.equal(out, v.half().expand_as(out))
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_90", torch.bfloat16), ("sm_80", torch.float16)])
-def test_nan_in_an_fp8_cache_is_nan(cache_backend, runner, device, arch, dtype):
-    """Before sm_89, Triton's kernel widens FP8 by hand too."""
+def test_every_fp8_value_is_read_back_and_nan_is_nan(cache_backend, runner, device, arch, dtype):
+    """Before sm_89, the kernels widen FP8 by hand."""
     k, v = torch.full((2, 4, 1, 1, 128), 0x7E, dtype=torch.uint8, device=device)  # 448
-    k[1, ..., 5], v[2, ..., 6], v[3, ..., 7] = 0x7F, 0x7F, 0xFF
+    k[1, ..., 5], v[2:] = 0x7F, torch.arange(256).view(2, 1, 1, 128)
     q = torch.zeros(4, 1, 5, 128, dtype=dtype, device=device)
     with pytest.importorskip("ptxsim").device(arch) if runner == "ptxsim" else contextlib.nullcontext():
         out = attention_with_kvcache(q, k.view(FP8), v.view(FP8), 1, backend=cache_backend)
     expected = v.view(FP8).to(dtype).expand_as(out).clone()
     expected[1] = math.nan
     torch.testing.assert_close(out, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+def test_fp8_beside_bfloat16_queries_of_any_size(cache_backend, runner, device, arch):
+    """The kernels multiply in float16, whose range is far narrower."""
+    if runner == "interpreter":
+        pytest.skip("needs bfloat16")
+    for power in (-70, 0, 70):
+        call = cache_call(device, torch.bfloat16, [5, 200], fp8=True, scale=0.1 * 2.0**-power)
+        call.q *= 2.0**power
+        call.q[0, 0, 0], call.q[1, 0, 1] = 0, call.q[1, 0, 1] * 2**-20
+        with pytest.importorskip("ptxsim").device(arch) if runner == "ptxsim" else contextlib.nullcontext():
+            call.verify(cache_backend)
 
 
 def _heads_first(x):

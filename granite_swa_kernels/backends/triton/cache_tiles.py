@@ -8,10 +8,20 @@ import triton.language as tl
 from ..common.arguments import View
 from ..common.pieces import Request, Requests, new_tokens
 from ..common.visibility import Batching, Sequence, Sizes, pages_of
-from .tiles import Keys, Place, Rows, at_run, load, place, store
+from .tiles import Keys, Place, Rows, Scoring, at_run, load, place, store
 
 NEW_KEYS = tl.constexpr(16)  # new tokens in a tile
 FP8_MAX = tl.constexpr(448.0)
+_WIDEN = tl.constexpr(
+    "{ .reg .b32 w, x, y, big, zero, bias; mov.b32 w, $2; mov.b32 big, 0x78807880; mov.b32 zero, 0;"
+    + " mov.b32 bias, 0x5c005c00;"
+    + "".join(
+        f" prmt.b32 x, w, 0, {selector}; shl.b32 x, x, 7; and.b32 x, x, 0xbf80bf80; mul.rn.f16x2 y, x, big;"
+        f" fma.rn.f16x2 x, y, zero, x; mul.rn.f16x2 ${pair}, x, bias;"
+        for pair, selector in enumerate(("0x9180", "0xb3a2"))
+    )
+    + " }"
+)
 
 
 class Scale(NamedTuple):
@@ -59,11 +69,6 @@ def kv_sequence(requests: Requests, request: Request, head: tl.tensor, pages: tl
 @triton.jit
 def scale_of(x: Scale, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
     return tl.full([], 1, tl.float32) if x is None else tl.load(x.data + batch * x.batch + head * x.head)
-
-
-@triton.jit
-def with_scale(gain: tl.tensor, x: Scale, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return scale_of(x, batch, head) if gain is None else scale_of(x, batch, head) * gain
 
 
 @triton.jit
@@ -152,17 +157,33 @@ def _to_fp8(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen(x: tl.tensor, dtype: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
-    """A cache's tile in q's dtype, which holds every FP8 value."""
+    """A cache's tile in the dtype of `operand`'s q. csrc/cache.cuh explains the way without FP8 instructions."""
     if x.dtype == tl.uint8:
         if HAS_FP8:
             x = x.to(tl.float8e4nv, bitcast=True).to(dtype)
         else:
-            bits = x.to(tl.uint16)
-            size = (bits & 0x7F) << 7
-            nan = (size + 0x80) & 0x4000  # only NaN's seven ones carry into the exponent's top bit
-            x = ((bits & 0x80) << 8 | size | nan).to(tl.float16, bitcast=True)
-            x = (x * 256).to(dtype)
+            x = tl.inline_asm_elementwise(_WIDEN, "=r,=r,r", [x], tl.float16, True, 4).to(dtype)
     return x
+
+
+@triton.jit
+def operand(
+    q: tl.tensor, scoring: Scoring, k_scale: Scale, batch: tl.tensor, head: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """q as it is multiplied by an FP8 cache, and the gain for its scores.
+
+    FP8 converts cheaply only to float16, so bfloat16 rows go there too. A power of two first brings each one's largest
+    element near the top of float16, which makes that exact down to 2^-31 of it.
+    """
+    gain = scale_of(k_scale, batch, head)
+    if scoring.gain is not None:
+        gain *= scoring.gain
+    if q.dtype == tl.bfloat16:
+        wide = q.to(tl.float32)
+        bits = tl.maximum(tl.max(wide.to(tl.int32, bitcast=True) & 0x7F800000, 1), 15 << 23)[:, None] - (14 << 23)
+        q = (wide * ((254 << 23) - bits).to(tl.float32, bitcast=True)).to(tl.float16)
+        gain *= bits.to(tl.float32, bitcast=True)
+    return q, gain
 
 
 @triton.jit

@@ -19,10 +19,10 @@ from .cache_tiles import (
     kv_sequence,
     load_new,
     names_no_page,
+    operand,
     scale_of,
     slots_of,
     widen,
-    with_scale,
 )
 from .tiles import Rows, Running, Scoring, accumulate, at_rows, load, no_keys, padded, place, rows_of, scores, store
 
@@ -100,13 +100,11 @@ def _piece(
     begin, end = tl.minimum(rows.start + start, rows.stop), tl.minimum(rows.start + stop, rows.stop)
 
     band = Band(sequence.keys.lo, sequence.keys.hi, begin, end)
-    if k.scale is not None:
-        scaled = Scoring(
-            scoring.scale, with_scale(scoring.gain, k.scale, kv.batch, kv.head), scoring.capped, None, None
-        )
-    else:
-        scaled = scoring
-    queries = Queries(load(at_rows(q, sequence, rows, DIM)), rows, band, scaled)
+    q_tile = load(at_rows(q, sequence, rows, DIM))
+    if k.cache.data.dtype.element_ty == tl.uint8:
+        q_tile, gain = operand(q_tile, scoring, k.scale, kv.batch, kv.head)
+        scoring = Scoring(scoring.scale, gain, scoring.capped, None, None)
+    queries = Queries(q_tile, rows, band, scoring)
     state = no_keys(ROWS, V_DIM)
     cached = tl.minimum(end, kv.length)
     for first in range(begin, cached, KEYS):

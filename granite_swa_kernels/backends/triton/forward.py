@@ -6,7 +6,7 @@ import triton.language as tl
 from ..common.arguments import SIZES, View
 from ..common.softmax import finish, load_sinks
 from ..common.visibility import Batching, Sizes, apply_mask, poisoned
-from .cache_tiles import load_cached, scale_of, widen, with_scale
+from .cache_tiles import load_cached, operand, scale_of, widen
 from .tiles import Scoring, accumulate, at_rows, load, load_keys, no_keys, query_tile, scores, steps, store
 
 
@@ -43,16 +43,9 @@ def forward(
     if rows.begin >= rows.end:
         return
     q_tile = load(at_rows(q, sequence, rows, DIM))  # [ROWS, DIM]
-    if k_scale is not None:
-        scaled = Scoring(
-            scoring.scale,
-            with_scale(scoring.gain, k_scale, sequence.batch, rows.kv_head),
-            scoring.capped,
-            None,
-            None,
-        )
-    else:
-        scaled = scoring
+    if k.data.dtype.element_ty == tl.uint8:
+        q_tile, gain = operand(q_tile, scoring, k_scale, sequence.batch, rows.kv_head)
+        scoring = Scoring(scoring.scale, gain, scoring.capped, None, None)
     state = no_keys(ROWS, V_DIM)
     for step in range(steps(rows.start, rows.stop, KEYS, 1)):
         first = rows.start + step * KEYS
@@ -60,7 +53,7 @@ def forward(
             keys = load_keys(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM)
         else:
             keys = load_cached(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM)
-        x, _slope = scores(q_tile, widen(keys.k, q_tile.dtype, HAS_FP8), scaled, PRECISION)  # [ROWS, KEYS]
+        x, _slope = scores(q_tile, widen(keys.k, q_tile.dtype, HAS_FP8), scoring, PRECISION)  # [ROWS, KEYS]
         x = apply_mask(x, batching, sizes, sequence, rows.begin, rows.end, rows.token, first, keys.column)
         state = accumulate(
             state, x, widen(keys.v, q_tile.dtype, HAS_FP8), scoring, rows, first + keys.column, PRECISION
