@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from .problem import Problem
 
-Pass = Literal["forward", "backward", "kvcache", "rope"]
+Pass = Literal["forward", "backward", "kvcache", "rope", "project"]
 Options = TypeVar("Options", bound=tuple[Any, ...])
 FROM_SM_80 = range(80, 1000)
 
@@ -61,6 +61,7 @@ class Backend:
 
     forward(problem, out, lse)                          kvcache(problem, out, lse), which also appends
     backward(problem, out, lse, dout, dlse, gradients)  rope(problem, q_out, k_out)
+    project(problem, out)
 
     With no limit on the left, `backward`'s out and lse may come from more keys than these. It gives these keys' part.
     The functions run on the stand-ins of `recording.py`.

@@ -8,7 +8,7 @@ import torch
 
 from . import device, recording, registry, tables
 from .declaration import Backend, BrokenError, Pass, UnusableError
-from .problem import AnyProblem, Problem, RopeProblem
+from .problem import AnyProblem, CacheProblem, Problem
 
 _warned: set[str] = set()
 _failed: set[tuple[str, Pass, str]] = set()  # the backends, passes and classes whose kernels did not compile
@@ -57,7 +57,7 @@ def _candidates(which: Pass, problem: AnyProblem, requested: str) -> Iterator[Ba
         yield registry.DECLARED[requested]
         return
     if device.on_gpu(problem.q) and _serves(registry.DECLARED["triton"], which, problem):
-        preferred = "triton" if isinstance(problem, RopeProblem) else tables.entry(problem)[which]
+        preferred = tables.entry(problem)[which] if isinstance(problem, (Problem, CacheProblem)) else "triton"
         for backend in map(registry.DECLARED.__getitem__, dict.fromkeys((preferred, "triton"))):
             failed = _kernels(backend, which, problem) in _failed and not getattr(problem, "dropout_p", 0)
             if not failed and _serves(backend, which, problem) and not backend.outrun(problem, which):
@@ -88,7 +88,7 @@ def _refusal(backend: Backend, which: Pass, problem: Any) -> str | None:
 
 
 def _kernels(backend: Backend, which: Pass, problem: AnyProblem) -> tuple[str, Pass, str]:
-    return backend.name, which, "" if isinstance(problem, RopeProblem) else tables.class_of(problem)
+    return backend.name, which, tables.class_of(problem) if isinstance(problem, (Problem, CacheProblem)) else ""
 
 
 def _cannot(name: str, reason: str) -> str:

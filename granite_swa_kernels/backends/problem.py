@@ -139,7 +139,34 @@ class RopeProblem(NamedTuple):
     sign: float  # -1 turns the other way
 
 
-AnyProblem = Problem | CacheProblem | RopeProblem
+class ProjectionProblem(NamedTuple):
+    """`gain * weight @ x` for one token, after an RMSNorm if `norm` is given. It is also the op's record.
+
+    One of three things may follow. SiLU of the same product with `gate` multiplies it. `residual` is added to it. Or
+    those with `k_weight` and `v_weight` are appended to it, and `cos` and `sin` rotate the heads of the first two.
+    """
+
+    x: Tensor  # [width]
+    weight: Tensor  # [rows, width]
+    norm: Tensor | None = None  # [width]
+    eps: float = 0.0
+    gain: float = 1.0
+    gate: Tensor | None = None  # [rows, width]
+    residual: Tensor | None = None  # [rows]
+    k_weight: Tensor | None = None  # [k_rows, width]
+    v_weight: Tensor | None = None
+    cos: Tensor | None = None  # [D / 2], any float dtype
+    sin: Tensor | None = None
+    early: bool = False  # whether the matrices may be read while earlier kernels run, as in `common/dependent.py`
+    backend: str = "auto"
+
+    @property
+    def q(self) -> Tensor:
+        """By this name the choice of a backend finds the dtype and the device."""
+        return self.x
+
+
+AnyProblem = Problem | CacheProblem | RopeProblem | ProjectionProblem
 
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

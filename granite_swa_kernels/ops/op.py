@@ -124,7 +124,7 @@ class Op:
         parts = []
         for name, kind, optional in self._fields:
             alias = f"({'abcdefgh'[written.index(name)]}!)" if name in written else ""
-            default = f"={self.record._field_defaults[name]}" if name in self.record._field_defaults else ""
+            default = f"={self.record._field_defaults[name]!r}" if name in self.record._field_defaults else ""
             parts.append(f"{_SCHEMA_TYPES[kind]}{alias}{'?' * optional} {name}{default}")
         return ", ".join(parts)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..recording import step
-from . import cache, passes
+from . import cache, passes, projection
 from .rope import rotate
 
 
@@ -21,3 +21,7 @@ def kvcache(*arguments: Any) -> None:
 
 def rope(*arguments: Any) -> None:
     step(rotate, *arguments)
+
+
+def project(*arguments: Any) -> None:
+    step(projection.project, *arguments)

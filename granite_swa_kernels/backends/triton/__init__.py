@@ -3,7 +3,7 @@
 import torch
 
 from ..declaration import FROM_SM_80, Backend, Pass
-from ..problem import UNBOUNDED, AnyProblem, RopeProblem
+from ..problem import UNBOUNDED, AnyProblem, ProjectionProblem, RopeProblem
 from .options import KERNELS
 
 
@@ -16,12 +16,16 @@ def _refusal(problem: AnyProblem, which: Pass) -> str | None:
             return f"its head dim must be a multiple of 16, got {dim}"
         if batch * length * (heads + problem.k.shape[2]) > UNBOUNDED:
             return f"it takes at most {UNBOUNDED} rows of q and k"
+    if isinstance(problem, ProjectionProblem):
+        weights = problem.weight, problem.gate, problem.k_weight, problem.v_weight
+        if problem.x.element_size() != 2 or not all(x is None or x.is_contiguous() for x in weights):
+            return "it projects by contiguous 16-bit weights only"
     return None
 
 
 BACKEND = Backend(
     "triton",
-    passes=("forward", "backward", "kvcache", "rope"),
+    passes=("forward", "backward", "kvcache", "rope", "project"),
     architectures=FROM_SM_80,
     refusal=_refusal,
     tuned_for=lambda kind: True,

@@ -15,6 +15,7 @@ from .backward_queries import backward_queries
 from .cache_launch import kvcache
 from .forward import forward as forward_kernel
 from .options import Tiles
+from .projection import project as project
 from .rope import TILE, rotate_rows
 from .scoring import precision, scoring
 

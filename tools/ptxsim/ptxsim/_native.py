@@ -85,6 +85,12 @@ class Kernel:
         notes = re.findall(r"((?:due to|warpgroup.wait is injected) .*?) in (?:the )?function", log)
         return "; ".join(notes)
 
+    @functools.cached_property
+    def until_wait(self) -> "Kernel":
+        """The same kernel, with each thread ending where it would wait for the kernels before it."""
+        ptx = self.module.ptx.replace("griddepcontrol.wait;", "exit;")
+        return Kernel(Module(ptx), self.name, self.cubin, self._ptxas)
+
     def pack(self, args: Sequence[bytes]) -> bytes:
         sizes = [size for _, size in self.params]
         if [len(arg) for arg in args] != sizes:

@@ -32,6 +32,7 @@ class Simulator:
     early: bool
     hazards: bool
     idle_limit: int
+    until_wait: bool = False
     launches: list[Launch] = dataclasses.field(default_factory=list)
     unreported: list[BaseException] = dataclasses.field(default_factory=list, repr=False)
     # The storages whose `data_ptr` was asked for, each with a weak reference and a label.
@@ -60,6 +61,7 @@ class Simulator:
         return {storage_bounds(tensor): f"registered tensor {i}" for i, tensor in enumerate(self._registered)}
 
     def launch(self, kernel, grid, block, dynamic_shared, params, regions, cooperative, trust_ptxas=False) -> None:
+        kernel = kernel.until_wait if self.until_wait else kernel
         shared = kernel.static_shared + dynamic_shared
         self._check_limits(kernel, grid, block, shared)
         ctas_per_sm = self.target.occupancy(math.prod(block), kernel.registers, shared)
