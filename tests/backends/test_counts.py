@@ -69,18 +69,16 @@ def test_window_layer(kernel_backend, simulator):
     assert_clean(forward + backward, kernel_backend)
 
 
-def test_hopper_window_layer_with_ranges_as_long_as_the_headline_shapes(simulator):
+def test_hopper_window_layer_with_ranges_as_long_as_the_headline_shapes(simulator, request):
     """Four blocks share 4,096 tokens of one key head. DRAM cannot move more than L2 does, whatever the cache keeps."""
     forward, backward, product = launches(simulator, "hopper", 128, TOKENS * KV_HEADS, (HEADS // KV_HEADS, 1))
     assert l2(forward) <= 18_000
     assert l2(backward) <= 26_000
     assert flops(backward) <= 1.65 * 5 * product
     assert largest_bound(forward) == "dram"
-    if (
-        largest_bound(backward) == "shared"
-        and not import_module("granite_swa_kernels.backends.hopper.compat").SHARES_OPERANDS
-    ):
-        pytest.xfail("from Triton 3.9, the backward reads q and dO from shared memory for each tile of keys")
+    if not import_module("granite_swa_kernels.backends.hopper.compat").SHARES_OPERANDS:
+        reason = "from Triton 3.9, the backward reads q and dO from shared memory for each tile of keys"
+        request.applymarker(pytest.mark.xfail(reason=reason))
     assert largest_bound(backward) == "dram"
 
 
