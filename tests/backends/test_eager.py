@@ -18,10 +18,11 @@ from tests.support import attend, packed_call, random_call
 
 
 class LargestTensor(TorchDispatchMode):
-    elements = 0
+    elements = calls = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
+        self.calls += 1
         if isinstance(result, torch.Tensor):
             self.elements = max(self.elements, result.numel())
         return result
@@ -55,6 +56,20 @@ def test_little_work_goes_to_hidden_scores(lengths, window):
     with FlopCounterMode(display=False) as done:
         run_directly(call, window)
     assert useful.get_total_flops() <= done.get_total_flops() < 1.3 * useful.get_total_flops()
+
+
+def test_short_sequences_share_their_ops():
+    """Padding whose positions are all 0 is one sequence a token."""
+    with LargestTensor() as mode:
+        run_directly(packed_call("cpu", torch.float32, [1, 2, 1, 3] * 250, dim=8), 128)
+    assert mode.calls < 3000
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"window": 2}, {"causal": False, "softcap": 3.0}], ids=str)
+def test_gathered_sequences(options, dtype):
+    lengths = [1, 5, 0, 3, 9, 40, 32] * 9, [1, 2, 4, 8, 9, 40, 32] * 9
+    packed_call("cpu", dtype, *lengths, before=2, after=3, dim=16, v_dim=8, **options).verify("eager")
 
 
 @pytest.mark.parametrize("options", [{"window": 3}, {"causal": False, "softcap": 0.7}, {"dropout_p": 0.3}], ids=str)

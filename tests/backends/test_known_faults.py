@@ -129,7 +129,7 @@ def test_rows_in_no_packed_sequence_may_hold_nan(window, backend, device, half):
     call.check(call.replace(q=q, dout=dout).run(backend))
 
 
-@pytest.mark.parametrize("lengths", [(9, 11, 10), (71, 90, 70)], ids=str)
+@pytest.mark.parametrize("lengths", [(9, 11, 10), (9, 9, 9), (71, 90, 70)], ids=str)
 @pytest.mark.parametrize("window", [128, None])
 def test_nan_stays_in_its_packed_sequence(window, lengths, backend, device, half):
     clean = packed_call(device, half, lengths, window=window)

@@ -4,10 +4,15 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from ..problem import MAX_OFFSET, Problem
 
 # Scores in a block, over all its heads and sequences, that are enough to hide the cost of calling each op.
 _ENOUGH_SCORES = 2**18
+# Short packed sequences of one shape are gathered into a batch of up to this many rows and keys.
+_SHORT, _GATHERED = 32, 256
 
 
 class Band(NamedTuple):
@@ -36,17 +41,15 @@ class Span(NamedTuple):
     batch: slice
     keys: slice
     blocks: list[Block]
+    row_index: Tensor | None = None  # [sequences, tokens]: the packed rows to gather as the batch
+    key_index: Tensor | None = None
 
 
 def spans(problem: Problem) -> Iterator[Span]:
     """Rows and keys that are in no block see nothing and are never seen. Packed input is a batch of one."""
     tokens, slots = problem.q.shape[-3], problem.k.shape[-3]
     if problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None:
-        rows = itertools.pairwise(problem.cu_seqlens_q.clamp(0, tokens).tolist())
-        keys = itertools.pairwise(problem.cu_seqlens_k.clamp(0, slots).tolist())
-        sequences = (_blocks(problem, *r, *k, k[1] - r[1]) for r, k in zip(rows, keys, strict=True))
-        for blocks in filter(None, sequences):
-            yield _span(slice(0, 1), blocks)
+        yield from _packed(problem, problem.cu_seqlens_q.clamp(0, tokens), problem.cu_seqlens_k.clamp(0, slots))
         return
 
     batch = problem.q.shape[0]
@@ -63,8 +66,23 @@ def spans(problem: Problem) -> Iterator[Span]:
         start = stop
 
 
-def _span(batch: slice, blocks: list[Block]) -> Span:
-    return Span(batch, slice(blocks[0].keys.start, blocks[-1].keys.stop), blocks)
+def _packed(problem: Problem, cu_q: Tensor, cu_k: Tensor) -> Iterator[Span]:
+    alike: dict[tuple[int, int], list[tuple[int, int]]] = {}  # the first rows and keys of the sequences of each shape
+    for (row, key), (row_stop, key_stop) in itertools.pairwise(zip(cu_q.tolist(), cu_k.tolist(), strict=True)):
+        if row < row_stop and key < key_stop:
+            alike.setdefault((row_stop - row, key_stop - key), []).append((row, key))
+    for (rows, keys), starts in alike.items():
+        if len(starts) == 1 or max(rows, keys) > _SHORT:
+            for row, key in starts:
+                yield _span(slice(0, 1), _blocks(problem, row, row + rows, key, key + keys, key + keys - row - rows))
+            continue
+        blocks, tokens = _blocks(problem, 0, rows, 0, keys, keys - rows), torch.arange(_SHORT, device=cu_q.device)
+        for part in cu_q.new_tensor(starts).split(_GATHERED // max(rows, keys)):
+            yield _span(slice(0, 1), blocks, part[:, :1] + tokens[:rows], part[:, 1:] + tokens[:keys])
+
+
+def _span(batch: slice, blocks: list[Block], *indices: Tensor) -> Span:
+    return Span(batch, slice(blocks[0].keys.start, blocks[-1].keys.stop), blocks, *indices)
 
 
 def _blocks(problem: Problem, row_start: int, row_stop: int, key_start: int, key_stop: int, offset: int) -> list[Block]:

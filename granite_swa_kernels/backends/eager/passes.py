@@ -31,15 +31,16 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     lowest = torch.finfo(lse.dtype).min
     for span in spans(problem):
         k, v = work.keys_and_values(span)
+        span_q, span_out, span_lse = (_take(x, span.batch, span.row_index) for x in (work.q, out, lse))
         for block in span.blocks:
             keys = _within(span, block)
-            scores = work.apply_mask(work.scores(work.rows(work.q, span, block), k[:, :, keys]), span, block)
+            scores = work.apply_mask(work.scores(work.rows(span_q, block), k[:, :, keys]), span, block)
             row_max = scores.amax(-1, keepdim=True).clamp_(min=lowest)
             weights = _exp_(scores.sub_(row_max))
             row_sum = weights.sum(-1, keepdim=True)
             if problem.dropout_p:
                 weights *= work.dropout(weights)
-            block_out, block_lse = out[span.batch, :, block.rows], lse[span.batch, :, block.rows]
+            block_out, block_lse = span_out[:, :, block.rows], span_lse[:, :, block.rows]
             row_max, row_sum = row_max.view(block_lse.shape), row_sum.view(block_lse.shape)
             block_lse.copy_(row_max + row_sum.log())
             if work.sinks is not None:
@@ -51,6 +52,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
                 block_out.copy_((weights @ v[:, :, keys]).view(block_out.shape))
             else:
                 torch.div((weights @ v[:, :, keys]).view(block_out.shape), row_sum, out=block_out)
+        _put_back(span.row_index, (out, span_out), (lse, span_lse))
     if work.sinks is not None:
         torch.logaddexp(lse, work.sinks, out=lse)
 
@@ -62,7 +64,7 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Ten
     work = _Work(problem, lse.dtype, lse.dtype)
     lse = work.by_group(lse.mT.unsqueeze(-1))
     lse = lse.masked_fill(lse.isneginf(), math.inf)  # Every weight of such a row is then 0.
-    dout, dq = work.by_group(dout), work.by_group(grads.dq)
+    out, dout, dq = map(work.by_group, (out, dout, grads.dq))
     dk, dv = work.by_head(grads.dk), work.by_head(grads.dv)
     for gradient in (dq, dk, dv):
         gradient.zero_()
@@ -75,25 +77,32 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Ten
     for span in spans(problem):
         k, v = work.keys_and_values(span)
         span_dk, span_dv = k.new_zeros(k.shape), v.new_zeros(v.shape)
+        *inputs, span_out, span_delta, span_dq = (
+            _take(x, span.batch, span.row_index) for x in (work.q, dout, lse, out, delta, dq)
+        )
         for block in span.blocks:
             keys = _within(span, block)
-            q, block_dout, block_lse = (work.rows(x, span, block) for x in (work.q, dout, lse))
+            q, block_dout, block_lse = (work.rows(x, block) for x in inputs)
             scores = work.scores(q, k[:, :, keys])
             slope = None if problem.softcap is None else 1 - (scores / problem.softcap).square_()
             weights = _exp_(work.apply_mask(scores, span, block).sub_(block_lse))
             kept = weights * work.dropout(weights) if problem.dropout_p else weights
             dscores = (block_dout @ v[:, :, keys].mT).mul_(kept)
-            block_delta = delta[span.batch, :, block.rows]
-            terms = block_dout * work.rows(work.by_group(out), span, block) if from_out else dscores
+            block_delta = span_delta[:, :, block.rows]
+            terms = block_dout * work.rows(span_out, block) if from_out else dscores
             block_delta += terms.sum(-1, keepdim=True).view(block_delta.shape)
             dscores.addcmul_(weights, block_delta.flatten(2, 3), value=-1)
             if slope is not None:
                 dscores *= slope
-            block_dq = dq[span.batch, :, block.rows]
+            block_dq = span_dq[:, :, block.rows]
             torch.mul((dscores @ k[:, :, keys]).view(block_dq.shape), problem.scale, out=block_dq)
             span_dk[:, :, keys].add_(dscores.mT @ q, alpha=problem.scale)
             span_dv[:, :, keys].add_(kept.mT @ block_dout)
-        dk[span.batch, :, span.keys], dv[span.batch, :, span.keys] = span_dk, span_dv
+        _put_back(span.row_index, (delta, span_delta), (dq, span_dq))
+        if span.key_index is None:
+            dk[span.batch, :, span.keys], dv[span.batch, :, span.keys] = span_dk, span_dv
+        else:
+            _put_back(span.key_index[:, span.keys], (dk, span_dk), (dv, span_dv))
 
     if work.sinks is not None:
         grads.dsinks.copy_((work.sinks - lse).exp_().mul_(delta).sum((0, 2)).neg_().flatten())
@@ -121,13 +130,13 @@ class _Work:
         """A view `[batch, Hkv, tokens, group, dim]` of a tensor laid out as q is."""
         return self.by_head(x.unflatten(-2, (-1, self.problem.group)))
 
-    def rows(self, x: Tensor, span: Span, block: Block) -> Tensor:
-        return x[span.batch, :, block.rows].to(self.operands, memory_format=torch.contiguous_format).flatten(2, 3)
+    def rows(self, x: Tensor, block: Block) -> Tensor:
+        return x[:, :, block.rows].to(self.operands, memory_format=torch.contiguous_format).flatten(2, 3)
 
     def keys_and_values(self, span: Span) -> list[Tensor]:
         found = []
         for x in (self.k, self.v):
-            x = x[span.batch, :, span.keys].to(self.operands)
+            x = _take(x, span.batch, span.key_index)[:, :, span.keys].to(self.operands)
             if len(span.blocks) > 1:
                 x = x.contiguous()
             found.append(x if self.hidden is None else cleared(x, self.hidden[span.batch, span.keys]))
@@ -166,6 +175,19 @@ class _Work:
 
 def _is_narrow(problem: Problem) -> bool:
     return _CPU_HAS_BF16 and problem.q.is_cpu and problem.q.dtype == problem.k.dtype == torch.bfloat16
+
+
+def _take(x: Tensor, batch: slice, index: Tensor | None) -> Tensor:
+    """A span's part of `[batch, Hkv, tokens, ...]`: a view, or a copy if it is gathered."""
+    if index is None:
+        return x[batch]
+    return torch.unflatten(x[0].transpose(0, 1).index_select(0, index.flatten()), 0, index.shape).transpose(1, 2)
+
+
+def _put_back(index: Tensor | None, *pairs: tuple[Tensor, Tensor]) -> None:
+    if index is not None:
+        for x, part in pairs:
+            x[0].transpose(0, 1).index_copy_(0, index.flatten(), part.transpose(1, 2).flatten(0, 1).to(x.dtype))
 
 
 def _within(span: Span, block: Block) -> slice:
