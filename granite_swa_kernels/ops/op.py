@@ -21,6 +21,8 @@ _AUTOCAST_KEYS = [name for name in DispatchKey.__members__ if name.startswith("A
 _AUTOCAST = functools.reduce(operator.or_, (DispatchKeySet(getattr(DispatchKey, name)) for name in _AUTOCAST_KEYS))
 # Dispatch modes, vmap, functionalization and tracing each add a key to the thread's own, which are these.
 _OBSERVERS = ~DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
+# A key among the thread's excluded ones is off. torch's own test for any autocast misses MPS before 2.16.
+_AUTOCAST_BITS, _AUTOGRAD_BIT = _AUTOCAST.raw_repr(), DispatchKeySet(DispatchKey.AutogradFunctionality).raw_repr()
 # What calls an argument in messages, where the public functions have one for two of the op's.
 _PUBLIC_NAMES = {"q_offsets": "q_offset", "lengths": "cache_seqlens", "length": "cache_seqlens"}
 
@@ -80,8 +82,10 @@ class Op:
             or torch._C._dispatch_tls_local_include_set().raw_repr() & _OBSERVERS
             or torch._C._is_torch_function_mode_enabled()
             or torch._C._autograd._profiler_enabled()
-            or (self._casts and torch._C._is_any_autocast_enabled())
         ):
+            return None
+        excluded = torch._C._dispatch_tls_local_exclude_set().raw_repr()
+        if (self._casts and ~excluded & _AUTOCAST_BITS) or (excluded & _AUTOGRAD_BIT and torch.is_grad_enabled()):
             return None
         types = tuple(map(type, arguments))
         return self._direct.get(types) or self._new_direct(types)

@@ -88,6 +88,26 @@ def test_subclasses_vmap_and_lazy_tensors(planned):
         call(q.to_sparse(), k, v)
 
 
+def test_inference_mode_outranks_enable_grad(planned):
+    _, call, (q, k, v), expected = planned
+    with torch.inference_mode(), torch.enable_grad():
+        out = call(q.requires_grad_(), k.clone(), v)
+    assert torch.equal(out, expected)
+    assert not out.requires_grad
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "mps", "xpu"])
+def test_autocast_takes_the_dispatcher(device):
+    x = torch.ones(1, 6, 2, 8)
+    arguments = Attention(x, x, x, *[None] * 10, 0.0, None, "auto")
+    assert ops.FORWARD.direct(arguments) is not None
+    torch.set_autocast_enabled(device, True)
+    try:
+        assert ops.FORWARD.direct(arguments) is None
+    finally:
+        torch.set_autocast_enabled(device, False)
+
+
 @pytest.mark.parametrize("device", ["mps", "xpu"])
 def test_autocast_on_other_devices(device, monkeypatch):
     """Their tensors can only be pretended here, so this stops where the fallback would start."""
