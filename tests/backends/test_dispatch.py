@@ -1,5 +1,6 @@
 """What `auto` takes, and what it does when a backend is broken."""
 
+import collections
 import sys
 import warnings
 
@@ -113,3 +114,41 @@ def test_a_pass_with_dropout_does_not_change_its_backend_alone(launched, monkeyp
     monkeypatch.setattr(registry.DECLARED["triton"].launchers().backward_queries, "warmup", None)
     with pytest.raises(RuntimeError, match="backward_queries does not compile"):
         call.run("auto")
+
+
+@pytest.fixture
+def failing_load(launched, monkeypatch):
+    """Makes the driver refuse the forward kernel of `hopper` with a message, or with None load it again."""
+    utils = pytest.importorskip("triton").runtime.driver.active.utils
+    load, kernel = utils.load_binary, registry.DECLARED["hopper"].launchers().full_forward
+    monkeypatch.setattr(kernel, "device_caches", collections.defaultdict(kernel.create_binder))
+
+    def fail_with(message):
+        def load_or_fail(name, *args):
+            if message and name == "full_forward":
+                raise RuntimeError(f"Triton Error [CUDA]: {message}")
+            return load(name, *args)
+
+        monkeypatch.setattr(utils, "load_binary", load_or_fail)
+
+    return fail_with
+
+
+def test_a_gpu_that_was_full_keeps_its_kernels(failing_load, launched):
+    call = random_call("cpu", torch.bfloat16, (2, 40))
+    failing_load("out of memory")
+    with pytest.raises(RuntimeError, match="out of memory"):
+        attention(*call.inputs)
+    failing_load(None)
+    call.check({"out": attention(*call.inputs)})
+    assert launched() == ["full_forward"]
+
+
+def test_a_kernel_that_did_not_load_is_not_taken_the_second_time(failing_load, launched):
+    call = random_call("cpu", torch.bfloat16, (2, 40))
+    failing_load("device kernel image is invalid")
+    with pytest.raises(RuntimeError, match="image is invalid"):
+        attention(*call.inputs, backend="hopper")
+    with pytest.warns(UserWarning, match="in place of hopper: .*image is invalid"):
+        call.check({"out": attention(*call.inputs)})
+    assert launched() == ["forward"]

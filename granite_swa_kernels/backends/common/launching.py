@@ -39,13 +39,15 @@ def launch(kernel: Any, blocks: int | tuple[int, int], *args: Any, **options: An
     examples = [_example(x, not param.do_not_specialize) for param, x in zip(kernel.params, args, strict=True)]
     try:
         compiled = kernel.warmup(*examples, grid=(1,), **options)
-        launcher = compiled.run
+        compiled[1, 1, 1]  # loads it. `run` does so only once, even if that failed.
     except Exception as error:
+        if "[CUDA]: out of memory" in str(error):  # it passes, and must not cost the process its kernels
+            raise
         raise broken(f"its kernel {kernel.__name__} does not compile", error) from error
     driver = triton.runtime.driver.active
     stream = each_call(driver.get_current_stream, driver.get_current_device())
     hooks = None, None, None
-    step(launcher, *grid, stream, compiled.function, compiled.packed_metadata, *hooks, *map(_passed, args))
+    step(compiled.run, *grid, stream, compiled.function, compiled.packed_metadata, *hooks, *map(_passed, args))
     keep_alive(compiled)  # its module is unloaded with it
 
 
