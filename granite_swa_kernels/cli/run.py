@@ -16,7 +16,7 @@ STARTUP = Path(__file__).absolute().with_name("startup")
 def run(program: str, is_module: bool, arguments: Sequence[str]) -> NoReturn:
     if is_module:
         command = [sys.executable, "-m", program]
-    elif os.path.exists(program):
+    elif os.path.exists(os.path.join(program, "__main__.py") if os.path.isdir(program) else program):
         command = [sys.executable, "--", program]
     elif installed := shutil.which(program):
         command = [installed]

@@ -36,7 +36,8 @@ small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "v
 found = {
     "auto": kind(Auto.from_pretrained("model")),
     "class": kind(GraniteSWAForCausalLM.from_pretrained("model", output_loading_info=True)[0]),
-    "config": kind(Auto.from_config(AutoConfig.from_pretrained("model"))),
+    "config": kind(Auto.from_config(config := AutoConfig.from_pretrained("model"))),
+    "config again": kind(Auto.from_config(config)),
     "by name": kind(Auto.from_pretrained("model", attn_implementation="granite_swa")),
     "asked": kind(Auto.from_pretrained("model", attn_implementation="eager")),
     "asked in the config": kind(Auto.from_config(AutoConfig.from_pretrained("model", attn_implementation="eager"))),
@@ -89,7 +90,7 @@ def test_a_program_runs_unchanged(command, status, files, folder):
     ours, stock = ["granite_swa", "granite_swa_kernels"], ["eager", "transformers"]
     for name in files:
         assert json.loads((folder / f"{name}.json").read_text()) == {
-            **dict.fromkeys(("auto", "class", "config", "by name"), ours),
+            **dict.fromkeys(("auto", "class", "config", "config again", "by name"), ours),
             **dict.fromkeys(("asked", "asked in the config"), stock),
             "unsupported": ["sdpa", "transformers"],
             "rest": [True, "__main__", arguments, "chosen"],
@@ -104,6 +105,13 @@ def test_a_missing_program_is_named(tmp_path):
         1,
         "granite-swa run: 'absent.py' is neither a file nor a command on the PATH",
     )
+
+
+def test_a_folder_does_not_hide_a_command(tmp_path):
+    """As a clone of a project, beside its command."""
+    (tmp_path / "echo").mkdir()
+    done = subprocess.run([sys.executable, *RUN, "echo", "ran"], cwd=tmp_path, env=ENVIRONMENT, capture_output=True)
+    assert done.stdout == b"ran\n"
 
 
 @pytest.mark.slow

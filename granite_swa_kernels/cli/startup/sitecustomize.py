@@ -32,13 +32,13 @@ class _WhenModelsLoad:
 
 def _enable_on_loading(base: Any) -> None:
     """Only `__init__` sees whether an attention was asked for, by keyword or in a config. It fills in a default."""
-    undecided: weakref.WeakSet[Any] = weakref.WeakSet()
+    undecided: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # with what their configs named
     init = base.__init__
 
     @functools.wraps(init)
     def noting(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         if getattr(config, "_attn_implementation", "") in (None, "granite_swa"):
-            undecided.add(self)
+            undecided[self] = config._attn_implementation
             import_module("granite_swa_kernels.hf")  # which registers the name
         init(self, config, *args, **kwargs)
 
@@ -51,7 +51,10 @@ def _enable_on_loading(base: Any) -> None:
                 model in undecided
                 and model.config.model_type in (hf := import_module("granite_swa_kernels.hf")).MODEL_TYPES
             ):
+                given = model.config
                 hf.enable(model)
+                if given is not model.config:  # `__init__`'s default would look asked for to the config's next model
+                    given._attn_implementation = undecided[model]
                 print(f"granite-swa run: enabled {type(model).__name__}", file=sys.stderr)
             return result
 
