@@ -88,7 +88,7 @@ class Kernel:
     @functools.cached_property
     def until_wait(self) -> "Kernel":
         """The same kernel, with each thread ending where it would wait for the kernels before it."""
-        ptx = self.module.ptx.replace("griddepcontrol.wait;", "exit;")
+        ptx = re.sub(r"griddepcontrol\.wait\s*;", "exit;", self.module.ptx)
         return Kernel(Module(ptx), self.name, self.cubin, self._ptxas)
 
     def pack(self, args: Sequence[bytes]) -> bytes:
