@@ -52,12 +52,7 @@ def test_a_padded_mixed_batch_is_read_in_place(cache_backend, device, half, layo
     cache, results = in_layout(call, layout), []
 
     def on_the_backend(*args, **options):
-        try:
-            results.extend(attention_with_kvcache(*args, **options, return_lse=True, backend=cache_backend))
-        except RuntimeError as error:
-            if "takes no packed queries" in str(error):
-                pytest.xfail(str(error))
-            raise
+        results.extend(attention_with_kvcache(*args, **options, return_lse=True, backend=cache_backend))
 
     monkeypatch.setattr(plugin, "attention_with_kvcache", on_the_backend)
     monkeypatch.setattr(StandIn, "copy_", lambda *_: pytest.fail("a tensor was copied"))
