@@ -25,6 +25,8 @@ from ..backends.problem import FP8, MAX_HEAD_DIM
 from . import NAME
 
 FP8_NAMES = ("fp8", "fp8_e4m3")
+# Tokens and requests: one long request, and as many requests as tokens.
+WARM_UP = [(4**n, 1) for n in range(7)] + [(4**n, 4**n) for n in range(1, 6)]
 
 
 @dataclass
@@ -65,6 +67,7 @@ class _Views(NamedTuple):
 
 class GraniteSWAImpl(AttentionImpl[GraniteSWAMetadata]):
     _kv_view_cache: _Views | None = None  # vLLM resets an attribute of this name when it frees a cache
+    _warm = False
 
     def __init__(
         self,
@@ -109,15 +112,31 @@ class GraniteSWAImpl(AttentionImpl[GraniteSWAMetadata]):
     ) -> Tensor:
         if attn_metadata is None:  # the profiling run, which has no cache
             return output.zero_()
+        if not self._warm:
+            self._warm_up(layer, query, kv_cache, attn_metadata)
+        return self._attend(layer, query, kv_cache, attn_metadata, output)
+
+    def _warm_up(self, layer: AttentionLayer, query: Tensor, kv_cache: Tensor, batch: GraniteSWAMetadata) -> None:
+        """Compiles the kernels that vLLM's warm-up misses. The op picks them by shapes, so empty requests will do."""
+        for tokens, requests in WARM_UP:
+            zeros = batch.seq_lens.new_zeros(requests + 1)
+            table = batch.block_table.new_zeros(requests, batch.block_table.shape[1])
+            q, out = query.new_empty(2, tokens, *query.shape[1:])
+            self._attend(layer, q, kv_cache, GraniteSWAMetadata(zeros, zeros[:-1], table), out)
+        self._warm = True
+
+    def _attend(
+        self, layer: AttentionLayer, query: Tensor, kv_cache: Tensor, batch: GraniteSWAMetadata, output: Tensor
+    ) -> Tensor:
         k_cache, v_cache = self._views(kv_cache).typed
         return attention_with_kvcache(
             query,
             k_cache,
             v_cache,
-            attn_metadata.seq_lens,
+            batch.seq_lens,
             self.sinks,
-            cu_seqlens_q=attn_metadata.query_start_loc,
-            block_table=attn_metadata.block_table,
+            cu_seqlens_q=batch.query_start_loc,
+            block_table=batch.block_table,
             window=self.window,
             scale=self.scale,
             softcap=self.softcap,

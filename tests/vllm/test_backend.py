@@ -10,6 +10,8 @@ import torch
 
 pytest.importorskip("vllm", reason="needs vLLM: run scripts/vllm-test")
 
+import ptxsim
+import triton
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, compute_layout_strides
@@ -55,6 +57,7 @@ def test_a_padded_mixed_batch_is_read_in_place(cache_backend, device, half, layo
         results.extend(attention_with_kvcache(*args, **options, return_lse=True, backend=cache_backend))
 
     monkeypatch.setattr(plugin, "attention_with_kvcache", on_the_backend)
+    monkeypatch.setattr(plugin, "WARM_UP", [])
     monkeypatch.setattr(StandIn, "copy_", lambda *_: pytest.fail("a tensor was copied"))
     sinks = torch.nn.Parameter(call.sinks, requires_grad=False)
     impl = plugin.GraniteSWAImpl(10, 128, 128**-0.5, 2, None, window, "fp8" if fp8 else "auto", 0, sinks=sinks)
@@ -64,6 +67,41 @@ def test_a_padded_mixed_batch_is_read_in_place(cache_backend, device, half, layo
     with torch.inference_mode(), skip_if_refused(cache_backend), poisoned_allocations():
         impl.forward(layer, q, None, None, cache, metadata, out)
     call.check(out, results[1])
+
+
+@pytest.mark.parametrize("heads", [(64, 8), (5, 1)], ids=["gpt-oss", "a quarter of GraniteSWA"])
+@pytest.mark.parametrize(("target", "sm_count"), [("sm_80", 108), ("sm_90", 132)])
+def test_no_kernel_is_left_to_compile_after_the_first_step(heads, target, sm_count, monkeypatch):
+    """Later it would stall a request, or happen inside a capture. Here the kernels are only named, and never run."""
+    named, warmup = set(), triton.JITFunction.warmup
+
+    def name(kernel, *args, **options):
+        warmup(kernel, *args, **options)
+        return types.SimpleNamespace(run=lambda *_: None, function=0, packed_metadata=0)
+
+    monkeypatch.setattr(triton.JITFunction, "warmup", name)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda fn, key, **_: named.add((fn.name, key)) or True)
+    monkeypatch.setattr("granite_swa_kernels.backends.device.on_gpu", lambda x: True)
+    projected, out = (
+        torch.empty(8192, count, 64, dtype=torch.bfloat16) for count in (heads[0] + 2 * heads[1], heads[0])
+    )
+    zeros, sinks = torch.zeros(1025, 128, dtype=torch.int32), out.new_zeros(heads[0])
+    layers = [plugin.GraniteSWAImpl(heads[0], 64, 0.1, heads[1], None, window, sinks=sinks) for window in (128, None)]
+
+    def step(tokens, requests, pages):
+        cache = out.new_empty(pages, 64, heads[1], 128).transpose(1, 2)
+        batch = plugin.GraniteSWAMetadata(zeros.view(-1)[: requests + 1], zeros.view(-1)[:requests], zeros[:requests])
+        for layer in layers:
+            layer.forward(None, projected[:tokens, : heads[0]], None, None, cache, batch, out[:tokens])
+
+    with ptxsim.device(target, sm_count=sm_count):
+        step(8, 8, pages=16)
+        assert named
+        at_first = set(named)
+        for tokens in (*range(1, 140), 255, 256, 500, 1024, 3000, 8192):
+            for requests in {min(tokens, x) for x in (1, 2, 7, 16, 100, 256, 1024)}:
+                step(tokens, requests, pages=33)
+    assert named == at_first
 
 
 def test_a_layer_follows_its_cache_and_lets_go_of_it():
