@@ -14,9 +14,9 @@ _stores: "weakref.WeakSet[Plans]" = weakref.WeakSet()
 
 
 class Plans:
-    """The plans of `function` for arguments of one set of types, the latest first.
+    """The plans of `function` for arguments of one set of types, the last used first.
 
-    A plan has no state, and the tuple is replaced whole, so threads need no lock: at worst two record the same plan.
+    A plan has no state, and the tuple is replaced whole, so threads need no lock: at worst a plan is recorded twice.
     """
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
@@ -26,8 +26,12 @@ class Plans:
 
     def replay(self, arguments: Any) -> Any:
         """The results, or None if no plan fits."""
-        for plan in self.plans:
+        plans = self.plans
+        for plan in plans:
             if (results := plan(arguments)) is not None:
+                if plan is not plans[0]:
+                    index = plans.index(plan)
+                    self.plans = (plan,) + plans[:index] + plans[index + 1 :]  # noqa: RUF005
                 return results
         return None
 

@@ -196,6 +196,8 @@ def test_the_store_is_bounded_and_keeps_no_tensor():
     for heads in range(1, plans.MOST_PLANS + 5):
         x = torch.randn(1, 2, heads, 8)
         oracle.check({"out": attention(x, x, x)}, x, x, x)
+        with python_calls() if heads > 1 else contextlib.nullcontext():  # a plan in use stays
+            attention(*torch.ones(3, 1, 2, 1, 8))
     assert max(len(store.plans) for store in plans._stores) == plans.MOST_PLANS
     alive = weakref.ref(x)
     del x
