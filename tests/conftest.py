@@ -126,9 +126,15 @@ def backend(request, monkeypatch):
     return _runnable(request, monkeypatch)
 
 
-@pytest.fixture(params=registry.CACHE_BACKENDS)
+@pytest.fixture(params=[name for name in registry.CACHE_BACKENDS if name != "hopper"])
 def cache_backend(request, monkeypatch):
-    """`backend`, for `attention_with_kvcache`."""
+    """`backend`, for `attention_with_kvcache`. `hopper` has no decode kernel of its own."""
+    return _runnable(request, monkeypatch)
+
+
+@pytest.fixture(params=registry.CACHE_BACKENDS)
+def serving_backend(request, monkeypatch):
+    """`cache_backend`, for calls with prefill chunks."""
     return _runnable(request, monkeypatch)
 
 

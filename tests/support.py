@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from granite_swa_kernels import attention, attention_varlen, oracle
+from granite_swa_kernels.backends.declaration import BrokenError
 
 INPUTS = ("q", "k", "v", "sinks")
 MAY_REFUSE = ("hopper", "cuda", "torch")  # `test_models.py` holds them to what they must accept.
@@ -159,6 +160,6 @@ def skip_if_refused(backend):
     try:
         yield
     except RuntimeError as error:
-        if backend not in MAY_REFUSE or "cannot run this call" not in str(error):
+        if backend not in MAY_REFUSE or "cannot run this call" not in str(error) or isinstance(error, BrokenError):
             raise
         pytest.skip(str(error))

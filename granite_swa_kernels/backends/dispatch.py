@@ -37,6 +37,11 @@ def choose(which: Pass, problem: AnyProblem, requested: str) -> str:
         return next(_candidates(which, problem, requested)).name
 
 
+def decoding(problem: CacheProblem) -> Backend:
+    """Whose decode kernel `auto` takes."""
+    return next(_usable((tables.decoder(problem),), "kvcache", problem), registry.DECLARED["triton"])
+
+
 def _plan(backend: Backend, which: Pass, problem: AnyProblem, results: tuple[Any, ...]) -> None:
     with recording.attempt():
         getattr(backend.launchers(), which)(problem, *results)
@@ -57,12 +62,16 @@ def _candidates(which: Pass, problem: AnyProblem, requested: str) -> Iterator[Ba
         yield registry.DECLARED[requested]
         return
     if device.on_gpu(problem.q) and _serves(registry.DECLARED["triton"], which, problem):
-        preferred = tables.entry(problem)[which] if isinstance(problem, (Problem, CacheProblem)) else "triton"
-        for backend in map(registry.DECLARED.__getitem__, dict.fromkeys((preferred, "triton"))):
-            failed = _kernels(backend, which, problem) in _failed and not getattr(problem, "dropout_p", 0)
-            if not failed and _serves(backend, which, problem) and not backend.outrun(problem, which):
-                yield backend
+        preferred = tables.preferred(problem, which) if isinstance(problem, (Problem, CacheProblem)) else ()
+        yield from _usable(preferred, which, problem)
     yield registry.DECLARED["eager"]
+
+
+def _usable(preferred: tuple[str, ...], which: Pass, problem: AnyProblem) -> Iterator[Backend]:
+    for backend in map(registry.DECLARED.__getitem__, dict.fromkeys((*preferred, "triton"))):
+        failed = _kernels(backend, which, problem) in _failed and not getattr(problem, "dropout_p", 0)
+        if not failed and _serves(backend, which, problem) and not backend.outrun(problem, which):
+            yield backend
 
 
 def _serves(backend: Backend, which: Pass, problem: AnyProblem) -> bool:

@@ -57,11 +57,11 @@ def _fault(name: str) -> str | None:
     where = default_device() if backend.architectures is None else device.current().memory
     q, k = (torch.zeros(1, 200, heads, 128, dtype=torch.float16, device=where) for heads in (20, 4))
     try:
-        if "kvcache" in backend.passes:
-            attention_with_kvcache(q[:, :1], k, k, 1, backend=name)
         for window in (128, None) if "forward" in backend.passes else ():
             with contextlib.suppress(RefusedError):
                 attention(q.requires_grad_(), k, k, window=window, backend=name).sum().backward()
+        if "kvcache" in backend.passes:
+            attention_with_kvcache(q[:, :1].detach(), k, k, 1, backend=name)
     except BrokenError as error:
         return str(error)
     return None

@@ -109,6 +109,7 @@ def compare(stub):
         )
 
     def own_way(kernel, options, descriptors, blocks, *args):
+        options = dict(options)
         args = [
             x if like is None else dataclasses.replace(like, **x._asdict())
             for like, x in zip(descriptors, args, strict=True)
@@ -123,7 +124,7 @@ def compare(stub):
         launching.launch(kernel, blocks, *args, **options)
         descriptors = [x if hasattr(x, "block_shape") else None for x in args]
         args = [x if like is None else launching._passed(x) for like, x in zip(descriptors, args, strict=True)]
-        recording.step(own_way, kernel, options, descriptors, blocks, *args)
+        recording.step(own_way, kernel, list(options.items()), descriptors, blocks, *args)
 
     ctypes.c_void_p.in_dll(stub, "on_launch").value = ctypes.cast(note, ctypes.c_void_p).value
     for module in ("common.arguments", "common.decoding", "triton.launch", "triton.cache_launch", "hopper.launch"):

@@ -8,6 +8,7 @@ import torch
 
 from granite_swa_kernels.backends import registry, tables
 from granite_swa_kernels.backends.registry import choices
+from tests.caches import cache_call
 from tests.support import assert_identical, packed_call, random_call
 
 from .test_tables import compiled
@@ -37,6 +38,23 @@ def call_of(name, device, packed=False):
     if packed:
         return packed_call(device, torch.bfloat16, [150, 1, 0, 259, 13], before=3, after=9, **options)
     return random_call(device, torch.bfloat16, (1, 421), **options)
+
+
+def paged_call(name, device):
+    work, dim, _ = name.split("/")
+    options = {"dim": int(dim[1:]), "window": 128 if work == "window" else None, "page_size": 16, "padding": (0, 9)}
+    return cache_call(device, torch.bfloat16, [0, 40, 7, 333, 100], [150, 1, 0, 259, 70], **options)
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_no_order_changes_a_result_on_pages(simulate, device, name):
+    call = paged_call(name, device)
+    with simulate(sm_count=3) as simulator:
+        expected = call.verify("hopper")
+    for seed, early in [(1, False), (2, True), (103, False), (104, True)]:
+        with simulate(sm_count=3, seed=seed, early=early):
+            assert all(map(torch.equal, call.run("hopper"), expected))
+    assert not simulator.launches[-1].wgmma_serialised
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
@@ -92,14 +110,17 @@ def test_a_barrier_and_a_fence_stand_between_a_wait_and_the_next_hand_over(hoppe
     launching, planned = import_module("granite_swa_kernels.backends.common.launching"), []
     monkeypatch.setattr(launching, "keep_alive", planned.append)
     call_of(name, device, packed=True).run("hopper")
+    paged_call(name, device).run("hopper")
     kernels = [kernel.asm["ptx"] for kernel in planned if "mbarrier" in kernel.asm["ptx"]]
-    assert len(kernels) == 2
+    assert len(kernels) == 3
     load, arrival = r"mbarrier::complete_tx", r"mbarrier\.arrive\.shared|expect_tx.*, 0;"
     for ptx in kernels:
         assert re.search(load, ptx)
         assert re.search(arrival, ptx)
         assert not re.findall(f"{load}|{arrival}", reached_from_waits(ptx, r"bar\.sync.*, 128;"))
         assert not re.findall(load, reached_from_waits(ptx, r"fence\.proxy\.async"))
+    assert "cp.async.mbarrier.arrive.noinc" in kernels[2]  # Pages come by `cp.async`, which `wgmma` may overtake.
+    assert "wgmma.mma_async" not in reached_from_waits(kernels[2], r"fence\.proxy\.async")
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
@@ -121,6 +142,8 @@ def test_window_groups_pair_their_heads(hopper, device, group, dim):
 def test_every_variant_that_tune_may_choose_is_right(hopper, device, monkeypatch, name, key, options):
     monkeypatch.setitem(tables.table(90)[name], key, options)
     call_of(name, device).verify("hopper")
+    if key == "hopper.forward":
+        paged_call(name, device).verify("hopper")
 
 
 @pytest.mark.parametrize("layout", ["--plain", "--packed"])

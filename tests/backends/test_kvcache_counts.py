@@ -2,12 +2,14 @@
 
 import math
 import random
+import re
 from functools import partial
 
 import pytest
 import torch
 
 from granite_swa_kernels import attention, attention_with_kvcache
+from tests import simulated_extension
 from tests.caches import cache_call
 
 SMS = 132
@@ -89,11 +91,14 @@ def test_the_launches_do_not_depend_on_the_mix(cache_backend, simulate, window):
 
 
 @pytest.mark.parametrize("window", [128, None])
-def test_a_chunk_costs_what_the_dense_kernel_does(simulate, cache_backend, window):
+@pytest.mark.parametrize("name", ["triton", "hopper"])
+def test_a_chunk_costs_what_the_dense_kernel_does(runner, name, window):
+    if runner != "ptxsim":
+        pytest.skip("needs the ptxsim simulator")
     call, k = on_shared_pages([1024] * 2, [256] * 2, True, window=window), torch.randn(2, 1024, 4, 128).bfloat16()
-    with simulate("sm_90", sm_count=4, hazards=False) as simulator:
-        call(backend=cache_backend)
-        attention(call.args[0].view(2, 256, 20, 128), k, k, call.args[4], window=window, backend="triton")
+    with pytest.importorskip("ptxsim").device("sm_90", sm_count=4, hazards=False) as simulator:
+        call(backend=name)
+        attention(call.args[0].view(2, 256, 20, 128), k, k, call.args[4], window=window, backend=name)
     *paged, dense = simulator.launches
     assert sum(x.read_bytes + x.written_bytes for x in paged) <= 1.25 * (dense.read_bytes + dense.written_bytes)
     assert sum(x.flops.total() for x in paged) <= 1.25 * dense.flops.total()
@@ -149,3 +154,23 @@ def test_attention_splits_the_keys_of_a_single_query(runner, kernels):
     q, k = torch.randn(1, 1, 5, 128).bfloat16(), torch.randn(1, 4096, 1, 128).bfloat16()
     attention(q, k, k, backend="triton")
     assert kernels.launches[0].grid[1] >= 4
+
+
+@pytest.mark.parametrize(
+    ("queries", "options", "expected"),
+    [
+        ([1, 1], {"window": 128}, ["decode"]),
+        ([1, 200], {}, ["schedule", "decode", "combine", "append", "full_forward"]),
+        ([1, 200], {"window": 128}, ["schedule", "decode", "append", "window_forward"]),
+        ([1, 200], {"fp8": True, "new": 0}, ["schedule", "decode", "combine", "forward"]),
+        (200, {"new": 0}, ["schedule", "full_forward"]),
+    ],
+    ids=str,
+)
+def test_what_auto_launches_on_sm_90(auto_as_on_a_gpu, kernels, runner, queries, options, expected):
+    if runner != "ptxsim":
+        pytest.skip("needs the ptxsim simulator")
+    simulated_extension.install()
+    cache_call("cpu", torch.bfloat16, [700, 300], queries, page_size=16, **options).verify("auto")
+    names = [re.sub(r"^_ZN\d+granite_swa\d+([a-z]+).*", r"\1", launch.name) for launch in kernels.launches]
+    assert names == expected

@@ -137,7 +137,7 @@ BAD = [
     ({**ROWS, "cu_seqlens_q": torch.tensor([0, 2, 1])}, ValueError, "cu_seqlens_q must rise .* entry 2 is 1"),
     ({**ROWS, "cu_seqlens_q": torch.tensor([0, 1, 3])}, ValueError, "at most 2, q's rows, and entry 2 is 3"),
     ({**ROWS, "cache_seqlens": torch.tensor([3, 44])}, ValueError, "less the 1 new tokens, got 44"),
-    ({"backend": "hopper"}, ValueError, "backend must be one of 'auto', 'eager', 'triton', 'cuda', got 'hopper'"),
+    ({"backend": "torch"}, ValueError, "one of 'auto', 'eager', 'triton', 'hopper', 'cuda', got 'torch'"),
 ]
 
 

@@ -114,7 +114,7 @@ def pages_of(
     batching: Batching, sizes: Sizes, sequence: Sequence, keys: tl.tensor, wanted: tl.tensor, other: tl.constexpr
 ) -> tl.tensor:
     row = batching.table + sequence.batch.to(tl.int64) * (sizes.k_len // batching.PAGE)
-    return tl.load(row + keys.to(tl.uint32) // batching.PAGE, wanted, other)
+    return tl.load(row + keys.to(tl.uint32) // tl.cast(batching.PAGE, tl.uint32), wanted, other)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import torch
 
 from .. import device
 from ..declaration import Backend, Pass
-from ..problem import MIN_SCALE, NARROW, Problem
+from ..problem import MIN_SCALE, NARROW, CacheProblem, Problem
 from .options import KERNELS
 
 # Each block of the window backward passes 128 queries that are not its own. On an H100 Triton's two kernels are faster
@@ -12,20 +12,25 @@ from .options import KERNELS
 FEWEST_QUERIES_AN_SM = 224
 
 
-def _refusal(problem: Problem, which: Pass) -> str | None:
-    dim, v_dim = problem.q.shape[-1], problem.v.shape[-1]
+def _refusal(problem: Problem | CacheProblem, which: Pass) -> str | None:
+    v = problem.v if isinstance(problem, Problem) else problem.v_cache
+    dim, v_dim = problem.q.shape[-1], v.shape[-1]
     if problem.q.dtype not in (torch.bfloat16, torch.float16):
         return f"it takes bfloat16 and float16, and q is {problem.q.dtype}"
+    if v.dtype != problem.q.dtype:
+        return "it takes no FP8 cache"
     if dim not in (64, 128) or v_dim != dim:
         return f"it takes head dims that are both 64 or both 128, and these are {dim} and {v_dim}"
-    if problem.dropout_p or problem.softcap is not None:
+    if getattr(problem, "dropout_p", 0) or problem.softcap is not None:
         return "it has no dropout or softcap"
     if problem.scale < MIN_SCALE:
         return f"it needs a positive scale, not {problem.scale}"
     return None
 
 
-def _outrun(problem: Problem, which: Pass) -> bool:
+def _outrun(problem: Problem | CacheProblem, which: Pass) -> bool:
+    if isinstance(problem, CacheProblem):  # its tiles have 64 tokens or more of one head, where Triton's mix the heads
+        return problem.q.shape[-3] < 64 or not BACKEND.launchers().has_chunks(problem)
     if which != "backward" or problem.width > NARROW:
         return False
     queries = problem.q.numel() // (problem.group * problem.q.shape[-1])
@@ -34,7 +39,7 @@ def _outrun(problem: Problem, which: Pass) -> bool:
 
 BACKEND = Backend(
     "hopper",
-    passes=("forward", "backward"),
+    passes=("forward", "backward", "kvcache"),
     architectures=range(90, 91),
     refusal=_refusal,
     repeatable=lambda problem: problem.width <= NARROW,

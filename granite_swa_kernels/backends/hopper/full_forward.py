@@ -12,8 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..common.arguments import SIZES, View
 from ..common.softmax import NO_MAX, load_sinks
-from ..common.visibility import Batching, Sequence, Sizes, locate, reach, tile_count
-from . import masks, pipelines, registers, tiles, transfers, work_queue
+from ..common.visibility import Batching, Sequence, Sizes, locate, poisoned, reach, tile_count
+from . import masks, pages, pipelines, registers, tiles, transfers, work_queue
 from .compat import SHARES_OPERANDS
 from .pipelines import Pipeline, buffer, buffers
 from .tiles import ROWS, Call, Run
@@ -65,7 +65,7 @@ def _work(
 
 @gluon.jit
 def _load_keys(
-    k: tma.tensor_descriptor,
+    k: Array,
     v: Array,
     shared: Shared,
     call: Call,
@@ -80,20 +80,26 @@ def _load_keys(
     for step in range(work.steps + 1):
         if step < work.steps:  # NaN in a hidden key's K does not survive the mask
             keys = Run(sequence.batch, work.head // GROUP, work.start + step * KEYS)
-            transfers.load((k,), buffers(shared.k, n + step), keys, pipelines.acquire(shared.k, n + step))
+            if call.batching.table is None:
+                transfers.load(
+                    (k.descriptor,), buffers(shared.k, n + step), keys, pipelines.acquire(shared.k, n + step)
+                )
+            else:
+                pages.load((k.view,), shared.k, n + step, keys, call, sequence)
         else:  # while the last V waits for its stage
             item = work_queue.draw(shared.queue)
         if step > 0:
             keys = Run(sequence.batch, work.head // GROUP, work.start + (step - 1) * KEYS)
-            full, stage = pipelines.acquire(shared.v, n + step - 1), buffers(shared.v, n + step - 1)
-            transfers.load_only((v.descriptor,), (v.view,), stage, keys, full, call, sequence, True)
+            if call.batching.table is None:
+                full, stage = pipelines.acquire(shared.v, n + step - 1), buffers(shared.v, n + step - 1)
+                transfers.load_only((v.descriptor,), (v.view,), stage, keys, full, call, sequence, True)
+            else:
+                pages.load((v.view,), shared.v, n + step - 1, keys, call, sequence)
     return item
 
 
 @gluon.jit
-def _produce(
-    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: Array, shared: Shared, call: Call, GROUP: gl.constexpr
-) -> None:
+def _produce(q: tma.tensor_descriptor, k: Array, v: Array, shared: Shared, call: Call, GROUP: gl.constexpr) -> None:
     CONSUMERS: gl.constexpr = shared.staging.shape[0]
     item, done, n = registers.block_index(), 0, 0
     while item < work_queue.item_count(call, tiles.sizes_of(call).heads * GROUP, CONSUMERS * ROWS, False):
@@ -102,7 +108,7 @@ def _produce(
             work_queue.post(shared.queue, done, sequence, work)
             for which in gl.static_range(CONSUMERS):
                 full = pipelines.acquire(shared.q, CONSUMERS * done + which)
-                run = Run(sequence.batch, work.head, work.begin + which * ROWS)
+                run = Run(tiles.q_batch(call, sequence), work.head, work.begin + which * ROWS)
                 transfers.load((q,), buffers(shared.q, CONSUMERS * done + which), run, full)
             item = _load_keys(k, v, shared, call, sequence, work, n, GROUP)
             n += work.steps
@@ -110,6 +116,7 @@ def _produce(
         else:
             item = work_queue.draw(shared.queue)
     work_queue.close(shared.queue, done)
+    pages.drain(call)
     registers.leave()
 
 
@@ -153,9 +160,9 @@ def _consume(
     while work_queue.reaches(shared.queue, done):
         sequence, fields = work_queue.receive(shared.queue, done, call, 4)
         work = Work(fields[0], fields[1], fields[2], fields[3])
-        run = Run(sequence.batch, work.head, work.begin + WHICH * ROWS)
+        run = Run(tiles.q_batch(call, sequence), work.head, work.begin + WHICH * ROWS)
         end = gl.where(run.first < sequence.queries.begin, run.first, sequence.queries.end)
-        sink = load_sinks(sinks, work.head)
+        sink = poisoned(load_sinks(sinks, work.head), call.batching, sequence)
         pipelines.wait(shared.q, CONSUMERS * done + WHICH)
         if Q_IN_REGISTERS:
             q = buffer(shared.q, CONSUMERS * done + WHICH).load(tiles.operand(KEYS))
@@ -163,6 +170,7 @@ def _consume(
         else:
             q = buffer(shared.q, CONSUMERS * done + WHICH)
         pipelines.wait(shared.k, n)
+        pages.landed(call)
         x = hopper.warpgroup_mma_wait(0, deps=[tiles.start_scores(q, buffer(shared.k, n))])  # [ROWS, KEYS]
         pipelines.release(shared.k, n)
         x = masks.apply(x, call, sequence, run.first, work.start)
@@ -173,10 +181,12 @@ def _consume(
         decay = gl.zeros_like(row_sum)
         for step in range(1, work.steps):
             pipelines.wait(shared.k, n + 1)
+            pages.landed(call)
             _turn("sync", WHICH, TURNS)
             scores = tiles.start_scores(q, buffer(shared.k, n + 1))
             acc = tiles.scale_rows(acc, decay)
             pipelines.wait(shared.v, n)
+            pages.landed(call)
             product = hopper.warpgroup_mma(p, buffer(shared.v, n), acc, is_async=True)
             _turn("arrive", (WHICH + 1) % CONSUMERS, TURNS)
             x = hopper.warpgroup_mma_wait(1, deps=[scores])
@@ -194,6 +204,7 @@ def _consume(
         if not Q_IN_REGISTERS:
             pipelines.release(shared.q, CONSUMERS * done + WHICH)
         pipelines.wait(shared.v, n)
+        pages.landed(call)
         acc = hopper.warpgroup_mma(p, buffer(shared.v, n), tiles.scale_rows(acc, decay))
         pipelines.release(shared.v, n)
         n += 1
@@ -229,16 +240,19 @@ def full_forward(
     TURNS: gl.constexpr,
     Q_IN_REGISTERS: gl.constexpr,
     OVERLAP: gl.constexpr,
+    k_view: gl.tuple = None,  # a `View`, for pages
 ) -> None:
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
-    q, k, v, out = q_descriptor, k_descriptor, Array(v_descriptor, v_view), Array(out_descriptor, out_view)
+    q, v, out = q_descriptor, Array(v_descriptor, v_view), Array(out_descriptor, out_view)
+    k = Array(k_descriptor, v_view if k_view is None else k_view)
+    WRITERS: gl.constexpr = pages.writers(batching.PAGE)
     LOADED: gl.constexpr = Q_IN_REGISTERS and SHARES_OPERANDS
     Q_STAGES: gl.constexpr = CONSUMERS if LOADED else 2 * CONSUMERS
     shared = Shared(
-        work_queue.new(counter, CONSUMERS),
+        work_queue.new(counter if batching.chunks is None else batching.chunks + 1, CONSUMERS),
         pipelines.new(Q_STAGES, 1, 1, (tiles.new_tiles(q, Q_STAGES),)),
-        pipelines.new(STAGES, 1, CONSUMERS, (tiles.new_tiles(k, STAGES),)),
-        pipelines.new(STAGES, 1, CONSUMERS, (tiles.new_tiles(k, STAGES),)),
+        pipelines.new(STAGES, WRITERS, CONSUMERS, (tiles.new_tiles(k_descriptor, STAGES),)),
+        pipelines.new(STAGES, WRITERS, CONSUMERS, (tiles.new_tiles(k_descriptor, STAGES),)),
         tiles.new_tiles(q, CONSUMERS),
     )
     if CONSUMERS == 2:

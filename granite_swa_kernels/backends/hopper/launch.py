@@ -8,11 +8,13 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from .. import device, tables
-from ..common import arguments, rows
+from .. import device, dispatch, tables
+from ..common import arguments, decoding, rows
 from ..common.arguments import View, contiguous, tile_count, view
+from ..common.decoding import Decoder, Prefiller, Tensors
 from ..common.launching import launch
-from ..problem import NARROW, Gradients, Problem
+from ..common.visibility import Batching, Sizes
+from ..problem import NARROW, CacheProblem, Gradients, Problem
 from ..recording import each_call, fixed, step
 from .dq_sum import end_dq
 from .full_backward import full_backward
@@ -36,20 +38,47 @@ class _Descriptor(TensorDescriptor):
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     sizes = arguments.sizes(problem)
     q, k, v, o = map(view, (problem.q, problem.k, problem.v, out))
-    results = lse, contiguous(problem.sinks)
-    shared = arguments.batching(problem), problem.scale, *sizes, problem.group
-    heads = sizes.heads * problem.group
+    count = tile_count(problem, sizes.batch, sizes.q_len, _forward_rows(problem))
+    _forward(problem, Tensors(q, k, v, o, lse), arguments.batching(problem), sizes, count)
+
+
+def kvcache(problem: CacheProblem, out: Tensor, lse: Tensor) -> None:
+    decoding.run(problem, out, lse, _decoder(problem), Prefiller(_forward_rows(problem), 1, _prefill))
+
+
+def has_chunks(problem: CacheProblem) -> bool:
+    return decoding.has_chunks(problem, _decoder(problem).rows)
+
+
+def _decoder(problem: CacheProblem) -> Decoder:
+    decoder: Decoder = dispatch.decoding(problem).launchers().decoder(problem)
+    return decoder
+
+
+def _prefill(problem: CacheProblem, tensors: Tensors, chunks: Tensor, count: int) -> None:
+    _forward(problem, tensors, decoding.batching(problem, chunks), decoding.sizes(problem), count)
+
+
+def _forward_rows(problem: Problem | CacheProblem) -> int:
+    return 64 if problem.width <= NARROW else 64 * tables.options(FULL_FORWARD, problem, "full").CONSUMERS
+
+
+def _forward(problem: Problem | CacheProblem, tensors: Tensors, batching: Batching, sizes: Sizes, count: int) -> None:
+    """For at most `count` tiles of each head."""
+    q, k, v, o, lse = tensors
+    results, items = (lse, contiguous(problem.sinks)), count * sizes.heads * problem.group
+    shared = batching, problem.scale, *sizes, problem.group
     if problem.width <= NARROW:
-        items = tile_count(problem, sizes.batch, sizes.q_len, 64) * heads
         options = tables.options(WINDOW_FORWARD, problem, "window")._asdict()
-        tensors = *map(_descriptor, (q, k, v, o)), k, v, o, *results
-        _launch(window_forward, items, *tensors, *_roll_call(problem, lse, 2**18), *shared, **options)
+        operands = *map(_descriptor, (q, k, v, o)), k, v, o, *results
+        _launch(window_forward, items, *operands, *_roll_call(problem, lse, 2**18), *shared, **options)
     else:
         full = tables.options(FULL_FORWARD, problem, "full")
-        items = tile_count(problem, sizes.batch, sizes.q_len, 64 * full.CONSUMERS) * heads
         keys = 64 if full.CONSUMERS * problem.q.shape[-1] > 256 else 128  # what the registers hold
         descriptors = _descriptor(q), _descriptor(k, keys), _descriptor(v, keys), _descriptor(o)
-        _launch(full_forward, items, *descriptors, v, o, *results, _counter(lse), *shared, **full._asdict())
+        counter = _counter(lse) if batching.chunks is None else None  # the list of chunks has one
+        options = full._asdict() | {"k_view": None if batching.table is None else k}
+        _launch(full_forward, items, *descriptors, v, o, *results, counter, *shared, **options)
 
 
 def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> None:
@@ -141,7 +170,7 @@ def _counter(like: Tensor) -> Tensor:
     return like.new_zeros(1, dtype=torch.int32)
 
 
-def _roll_call(problem: Problem, lse: Tensor, least: int) -> tuple[Tensor, int]:
+def _roll_call(problem: Problem | CacheProblem, lse: Tensor, least: int) -> tuple[Tensor, int]:
     """For `ranges.share`. Zeroing its word takes a launch, so only calls with `least` elements of q an SM do.
 
     On an H100 those ran for 70 us or more.

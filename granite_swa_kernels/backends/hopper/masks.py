@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from ..common.softmax import HIDDEN
 from ..common.visibility import Band, Sequence, bounds, on_edge, unmasked
 from .registers import uniform
-from .tiles import ROWS, Call, columns_of, rows_of
+from .tiles import ROWS, Call, columns_of, rows_of, sizes_of
 
 
 @gluon.jit
@@ -43,10 +43,18 @@ def select(bits: gl.tensor, x: gl.tensor, other: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def without_holes(x: gl.tensor, call: Call, sequence: Sequence, first: gl.tensor) -> gl.tensor:
-    """Masks the scores of the keys from `first` by the key mask."""
+    """Masks the scores of the keys from `first` by the key mask, or by their pages."""
     column = columns_of(x.shape[1])
-    keys = (uniform(first) + (column & 6)) + (column & ~6)  # in this order, or every column is held in a register
-    shown = unmasked(call.batching, call.sizes, sequence, keys, (keys >= 0) & (keys < sequence.k_end))
+    if call.batching.table is None:
+        keys = (uniform(first) + (column & 6)) + (column & ~6)  # in this order, or every column is held in a register
+        shown = unmasked(call.batching, call.sizes, sequence, keys, (keys >= 0) & (keys < sequence.k_end))
+    else:  # an address for each of a thread's columns would spill, so a warp's lanes look up 32 keys together
+        lane, bits = gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0])), gl.zeros_like(column)
+        for word in gl.static_range(x.shape[1] // 32):
+            keys = uniform(first) + 32 * word + lane
+            found = unmasked(call.batching, sizes_of(call), sequence, keys, (keys >= 0) & (keys < sequence.k_end))
+            bits = gl.where(column >> 5 == word, gl.sum(found.to(gl.int32) << lane, 0) >> (column & 6), bits)
+        shown = bits & (1 << (column & 25)) != 0
     return gl.where(shown[None, :], x, HIDDEN)
 
 
@@ -56,6 +64,6 @@ def apply(x: gl.tensor, call: Call, sequence: Sequence, begin: gl.tensor, first:
     KEYS: gl.constexpr = x.shape[1]
     if on_edge(sequence.keys, begin, begin + ROWS, first, KEYS):
         x = select(of_band(sequence.keys, begin + rows_of(KEYS), first, KEYS), x, HIDDEN)
-    if call.batching.key_mask is not None and sequence.holes:
+    if (call.batching.key_mask is not None or call.batching.table is not None) and sequence.holes:
         x = without_holes(x, call, sequence, first)
     return x

@@ -154,6 +154,12 @@ def new_tiles(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shar
 
 
 @gluon.jit
+def q_batch(call: Call, sequence: Sequence) -> gl.tensor:
+    """On a cache, k has a batch axis even if q is packed."""
+    return sequence.batch if call.batching.cu_q is None else gl.to_tensor(0)
+
+
+@gluon.jit
 def batch_head(call: Call, run: Run, GROUP: gl.constexpr) -> gl.tensor:
     return run.batch.to(gl.int64) * here(call.sizes.heads) * GROUP + run.head  # as in `sizes_of`
 

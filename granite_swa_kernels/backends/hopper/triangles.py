@@ -66,7 +66,7 @@ def apply_mask(x: gl.tuple, call: Call, sequence: Sequence, begin: gl.tensor, qu
     ends = masks.of_band(keys, token, start, SIZE) | masks.of_band(keys, token, start + WIDTH, SIZE)
     ends = masks.select(ends, x[0], HIDDEN)
     middle = masks.select(masks.of_band(keys, token, start + SIZE, SIZE), x[1], HIDDEN)
-    if call.batching.key_mask is not None and sequence.holes:
+    if (call.batching.key_mask is not None or call.batching.table is not None) and sequence.holes:
         oldest = masks.without_holes(ends, call, sequence, start)
         ends = overlay(oldest, masks.without_holes(ends, call, sequence, start + WIDTH), query)
         middle = masks.without_holes(middle, call, sequence, start + SIZE)

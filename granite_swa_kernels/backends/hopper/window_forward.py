@@ -14,8 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..common.arguments import SIZES, View
 from ..common.softmax import NO_MAX, load_sinks
-from ..common.visibility import Batching, Sequence, Sizes, locate, tile_count
-from . import pipelines, ranges, registers, tiles, transfers, triangles
+from ..common.visibility import Batching, Sequence, Sizes, locate, poisoned, tile_count
+from . import pages, pipelines, ranges, registers, tiles, transfers, triangles
 from .pipelines import K, Pipeline, V, buffer, buffers, slot
 from .tiles import ROWS, Call, Run
 from .transfers import Array
@@ -68,22 +68,18 @@ def _produce(
         q_tile = _q_tile(call, index, first, last, loaded, GROUP)
         for tile in range(3 - q_tile.fresh, 3):
             keys = Run(q_tile.sequence.batch, q_tile.kv_head, q_tile.start + tile * ROWS)
-            full = pipelines.acquire(shared.kv, loaded)
-            transfers.load_only(
-                (k.descriptor, v.descriptor),
-                (k.view, v.view),
-                buffers(shared.kv, loaded),
-                keys,
-                full,
-                call,
-                q_tile.sequence,
-                True,
-            )
+            if call.batching.table is None:
+                full, stage = pipelines.acquire(shared.kv, loaded), buffers(shared.kv, loaded)
+                descriptors = k.descriptor, v.descriptor
+                transfers.load_only(descriptors, (k.view, v.view), stage, keys, full, call, q_tile.sequence, True)
+            else:
+                pages.load((k.view, v.view), shared.kv, loaded, keys, call, q_tile.sequence)
             loaded += 1
         for head in range(q_tile.heads_begin, q_tile.heads_end):
-            run = Run(q_tile.sequence.batch, head, q_tile.begin)
+            run = Run(tiles.q_batch(call, q_tile.sequence), head, q_tile.begin)
             transfers.load((q,), buffers(shared.q, n), run, pipelines.acquire(shared.q, n))
             n += 1
+    pages.drain(call)
     registers.leave()
 
 
@@ -120,8 +116,9 @@ def _attend(
     GROUP: gl.constexpr,
 ) -> None:
     out, lse, sinks = results
-    sink = load_sinks(sinks, run.head)
+    sink = poisoned(load_sinks(sinks, run.head), call.batching, sequence)
     pipelines.wait(shared.q, n)
+    pages.landed(call)
     q = buffer(shared.q, n).load(tiles.operand(ROWS))  # [ROWS, DIM]
     pipelines.release(shared.q, n)
     x = _scores(q, shared.kv.buffers[K], held)
@@ -148,7 +145,7 @@ def _consume(
         loaded = pipelines.slide(shared.kv, loaded, q_tile.fresh, 3)
         for head in range(q_tile.heads_begin + ((n ^ WHICH) & 1), q_tile.heads_end, 2):
             # The heads share their masks and row tests, but there are no registers to keep them in.
-            run = Run(q_tile.sequence.batch, head, registers.uniform(q_tile.begin))
+            run = Run(tiles.q_batch(call, q_tile.sequence), head, registers.uniform(q_tile.begin))
             turn, oldest = registers.uniform(n + head - q_tile.heads_begin), registers.uniform(loaded - 3)
             # A missing tile has no weight, so the next stands in for it. Its own stage may hold another sequence's NaN.
             missing = registers.uniform(q_tile.missing)
@@ -188,9 +185,10 @@ def window_forward(
     results = Array(out_descriptor, out_view), lse, sinks
     gl.static_assert(STAGES % 2 == 0, "a stage must always go to the same consumer, which waits only for its own")
     gl.static_assert(KEY_STAGES >= 3, "three tiles are in use at once")
+    WRITERS: gl.constexpr = pages.writers(batching.PAGE)
     shared = Shared(
         pipelines.new(STAGES, 1, 1, (tiles.new_tiles(q, STAGES),)),
-        pipelines.new(KEY_STAGES, 1, 2, (tiles.new_tiles(q, KEY_STAGES), tiles.new_tiles(q, KEY_STAGES))),
+        pipelines.new(KEY_STAGES, WRITERS, 2, (tiles.new_tiles(q, KEY_STAGES), tiles.new_tiles(q, KEY_STAGES))),
         tiles.new_tiles(q, 2),
     )
     # Of the (key head, q tile, head of the group) triples.

@@ -63,13 +63,14 @@ def reaches(queue: Queue, n: gl.tensor) -> gl.tensor:
 def receive(queue: Queue, n: gl.tensor, call: Call, COUNT: gl.constexpr) -> tuple[Sequence, gl.tuple]:
     """What `post` was given. Whatever all sequences share comes from the arguments, and so takes no register."""
     batching, sizes = call.batching, tiles.sizes_of(call)
-    PACKED: gl.constexpr = batching.cu_q is not None
+    CACHED: gl.constexpr = batching.chunks is not None
+    RAGGED: gl.constexpr = batching.cu_q is not None or CACHED
     zero = gl.to_tensor(0)
-    q_begin, q_end, k_begin, k_end = _read(queue, n, 2, 4) if PACKED else (zero, sizes.q_len, zero, sizes.k_len)
-    lo, hi = _read(queue, n, 6, 2) if PACKED or batching.q_offsets is not None else (sizes.lo, sizes.hi)
-    begin, end = _read(queue, n, 8, 2) if PACKED or batching.spans is not None else (k_begin, k_end)
-    holes = _read(queue, n, 10, 1)[0] if batching.spans is not None else zero
-    batch = zero if PACKED else _read(queue, n, 1, 1)[0]
+    q_begin, q_end, k_begin, k_end = _read(queue, n, 2, 4) if RAGGED else (zero, sizes.q_len, zero, sizes.k_len)
+    lo, hi = _read(queue, n, 6, 2) if RAGGED or batching.q_offsets is not None else (sizes.lo, sizes.hi)
+    begin, end = _read(queue, n, 8, 2) if RAGGED or batching.spans is not None else (k_begin, k_end)
+    holes = _read(queue, n, 10, 1)[0] if batching.spans is not None or CACHED else zero
+    batch = zero if RAGGED and not CACHED else _read(queue, n, 1, 1)[0]
     fields = _read(queue, n, 11, COUNT)
     pipelines.release(queue.posted, n)
     keys, queries = Band(lo, hi, begin, end), Band(1 - hi, 1 - lo, q_begin, q_end)

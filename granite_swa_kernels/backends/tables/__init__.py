@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 
 from .. import device
-from ..declaration import Kernel, Options, ProblemClass
+from ..declaration import Kernel, Options, Pass, ProblemClass
 from ..problem import NARROW, CacheProblem, Problem
 from . import files
 from .files import Entry, Table
@@ -33,6 +33,21 @@ def class_of(problem: Problem | CacheProblem, work: str | None = None) -> str:
 
 def entry(problem: Problem | CacheProblem, work: str | None = None) -> Entry:
     return table(device.current().capability)[class_of(problem, work)]
+
+
+def preferred(problem: Problem | CacheProblem, which: Pass) -> tuple[str, ...]:
+    """The backends that `auto` tries before `triton`."""
+    if not isinstance(problem, CacheProblem):
+        return (entry(problem)[which],)
+    hopper = entry(problem, "window" if problem.width <= NARROW else "full")["forward"] == "hopper"
+    return ("hopper", decoder(problem)) if hopper else (decoder(problem),)
+
+
+def decoder(problem: CacheProblem) -> str:
+    """`tune` times no FP8, on which `cuda` takes fewer instructions. So that gets `cuda` wherever it has won at all."""
+    if problem.quantised and table(device.current().capability)["decode/d128/16bit"]["kvcache"] == "cuda":
+        return "cuda"
+    return str(entry(problem)["kvcache"])
 
 
 def options(kernel: Kernel[Options], problem: Problem | CacheProblem, work: str | None = None) -> Options:

@@ -12,6 +12,7 @@ from ..registry import spelled
 from . import options
 from .backward_keys import backward_keys
 from .backward_queries import backward_queries
+from .cache_launch import decoder as decoder
 from .cache_launch import kvcache
 from .forward import forward as forward_kernel
 from .options import Tiles
