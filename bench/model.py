@@ -18,10 +18,11 @@ from .implementations import IMPLEMENTATIONS, Implementation
 from .timing import Fields, Run
 
 CHECKED_TOKENS = 192  # More than a window. Their logits do not depend on what follows, so the references stay short.
-CHECKED_STEPS = 4
+CHECKED_STEPS = 10  # enough for the last few to be replayed
+SETTLING_STEPS = 6  # until a graph is captured
 STEPS_PER_ROUND = 6
 CACHE_ROOM = 256
-ENABLED = ("auto", "static-cache", "compiled")
+ENABLED = ("auto", "no-replay", "static-cache", "compiled")
 STOCK_MODELS = (*ENABLED, "by-name", "transformers")  # Any other implementation replaces the attention function.
 
 
@@ -68,14 +69,14 @@ class ModelWork:
             stamps: list[float] = []
 
             def stamp(tokens: Tensor, scores: Tensor) -> Tensor:
-                timing.synchronize(device)
-                stamps.append(time.perf_counter())
+                stamps.append(time.perf_counter())  # the loop's stop check waits for the device
                 return scores
 
-            steps = 3 + STEPS_PER_ROUND * rounds
+            steps = 1 + SETTLING_STEPS + STEPS_PER_ROUND * rounds
             fields |= memory.peak(lambda: _generate(model, self.tokens, 2), device)
             _generate(model, self.tokens, steps, logits_processor=[stamp])
-            return fields | timing.summary([stop - start for start, stop in itertools.pairwise(stamps[2:])])
+            seconds = [stop - start for start, stop in itertools.pairwise(stamps[SETTLING_STEPS:])]
+            return fields | timing.summary(seconds)
         prefill: Run = partial(_generate, model, self.tokens, 1)
         run = training_step(model, self.tokens, self.inputs) if pass_ == "train" else prefill
         return fields | memory.peak(run, device) | timing.wall_time(run, device, rounds)
@@ -152,7 +153,7 @@ class ModelWork:
         for layer in model.model.layers:
             layer.self_attn.sinks.data.copy_(case.sinks())
         if implementation.name in ENABLED:
-            hf.enable(model)
+            hf.enable(model, replay=implementation.name != "no-replay")
         if implementation.name == "static-cache":
             model.generation_config.update(cache_implementation="static", disable_compile=True)
         if implementation.name == "compiled":

@@ -80,7 +80,7 @@ _ON_HOST: dict[str, Any] = {"batches": (1,), "passes": ("inference", "forward", 
 _CHANGING: dict[str, Any] = {"batches": (1,), "lengths": (1024,), "passes": ("inference", "both", "chain")}
 _APART: dict[str, Any] = {"passes": ("forward", "backward")}
 _GPU_BACKENDS = [backend for backend in registry.BACKENDS if backend not in ("eager", "torch")]
-_DECODING = ("auto", "torch-flash", "transformers")
+_DECODING = ("auto", "no-replay", "torch-flash", "transformers")
 _ON_CPU: dict[str, Any] = {"models": ("2b-slice",), "lengths": (512,), "implementations": ("auto", "transformers")}
 _FLASH_API: dict[str, Any] = {"layouts": ("dense", "packed"), "passes": ("both",)}
 _WITH_ROPE: dict[str, Any] = {"windows": (128,), "passes": ("forward", "both")}
@@ -124,6 +124,7 @@ SUITES = {
         ),
         *_libraries(lengths=(1024,)),
         _model("generate-4k", "decode", **_AT_4K),
+        _model("generate-4k", "decode", lengths=(4096,), batches=(8,), implementations=("auto", "no-replay")),
     ),
     "cpu": (
         Suite("headline", lengths=(2048,), passes=("inference", "backward", "both"), implementations=("all",)),

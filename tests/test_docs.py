@@ -23,7 +23,9 @@ def test_the_examples_run(page):
     run_examples((DOCS / page).read_text())
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", DOCS / "transformers.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", DOCS / "transformers.md", DOCS / "generation.md"], ids=lambda page: page.name
+)
 def test_the_examples_with_a_model_run_on_a_tiny_one(page, tmp_path):
     from tests.hf.tiny import stock_model
 

@@ -39,7 +39,7 @@ IMPLEMENTATIONS = {
         _ours("cuda", ()),  # for the decode rows
         Implementation("flash-api", "ours", libraries.our_flash_api, (), decodes=True),
         # These differ from `auto` in how a whole model is set up.
-        *(replace(_ours("auto", ()), name=name) for name in ("by-name", "static-cache")),
+        *(replace(_ours("auto", ()), name=name) for name in ("by-name", "static-cache", "no-replay")),
         replace(_ours("auto", ()), name="compiled", compiles=False),
         *_with_bare(Implementation("cudnn", "peer", cudnn_graphs.build)),
         *_with_bare(Implementation("torch-cudnn", "peer", libraries.torch_cudnn)),

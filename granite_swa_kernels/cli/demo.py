@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..backends import dispatch
 from ..backends.declaration import Pass
 from ..backends.problem import UNBOUNDED
-from ..hf import NAME, GraniteSWAConfig, GraniteSWAForCausalLM, enable
+from ..hf import NAME, GraniteSWAConfig, GraniteSWAForCausalLM, decode_path, enable
 from ..ops import attention as ops
 from ..ops import kvcache
 from ..ops.arguments import Attention, AttentionBackward, KVCache
@@ -97,11 +97,16 @@ def run(checkpoint: str | None, prompt: str | None, tokens: int | None, new_toke
         _row("backend", f"{layers}: " + ", ".join(f"{step} {backend}" for step, backend in steps.items()))
 
     fused = _measure(model, ids, new_tokens)
+    _row("decode step", path := decode_path(model))
+    unreplayed = None
+    if "not replayed" not in path:
+        enable(model, replay=False)
+        unreplayed = _timed(lambda: _generate(model, ids, new_tokens), device)[1]
     model.set_attn_implementation("eager")
     _train(model, warm_up[0])
     _generate(model, *warm_up)
     stock = _measure(model, ids, new_tokens)
-    _report(fused, stock)
+    _report(fused, stock, unreplayed)
     if tokenizer is not None:
         print()
         _row(NAME, repr(tokenizer.decode(fused.new_tokens)))
@@ -179,13 +184,15 @@ def _timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, fl
     return result, statistics.median(seconds)
 
 
-def _report(fused: Run, stock: Run) -> None:
+def _report(fused: Run, stock: Run, unreplayed: float | None) -> None:
     _row("\n" + " " * 20, f"{NAME:>12}{'stock eager':>14}{'speed-up':>11}")
     for label, ours, theirs in (
         ("training step", fused.train_seconds, stock.train_seconds),
         ("generation", fused.generate_seconds, stock.generate_seconds),
+        ("  without replay", unreplayed, stock.generate_seconds),
     ):
-        _row(label, f"{ours * 1e3:9.1f} ms{theirs * 1e3:11.1f} ms{theirs / ours:10.2f}x")
+        if ours is not None:
+            _row(label, f"{ours * 1e3:9.1f} ms{theirs * 1e3:11.1f} ms{theirs / ours:10.2f}x")
     _row("loss", f"{fused.loss:12.6f}{stock.loss:14.6f}")
 
     print("\ndifference from stock eager (norm of the difference over the norm of eager's values)")

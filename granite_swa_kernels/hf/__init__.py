@@ -18,6 +18,7 @@ from .layer import NAME, PAGED_NAME, PARALLEL_NAME, attention_forward, paged_att
 from .mask import build_mask
 from .models import GraniteSWAConfig, GraniteSWAForCausalLM, GraniteSWAModel, enable
 from .parallel import context_parallel, parallel_attention_forward
+from .replay import decode_path
 
 AttentionInterface.register(NAME, attention_forward)
 AttentionInterface.register(PAGED_NAME, paged_attention_forward)
@@ -37,6 +38,7 @@ __all__ = [
     "GraniteSWAForCausalLM",
     "GraniteSWAModel",
     "context_parallel",
+    "decode_path",
     "enable",
     "in_place",
     "train_sinks",

@@ -91,15 +91,17 @@ class GrowingLayer(DynamicLayer, InPlaceLayer, metaclass=_Exportable):
         return layer
 
     def slots(self, k: Tensor, v: Tensor) -> Slots | None:
-        if torch.compiler.is_compiling() or not self.is_initialized:
-            return None
+        return None if torch.compiler.is_compiling() or k.dtype != v.dtype else self.reserve(k.shape[1], k.dtype)
+
+    def reserve(self, tokens: int, dtype: torch.dtype | None = None) -> Slots | None:
+        """Slots with room for so many more tokens, if the layer can take that form and has that dtype."""
         slots = self._slots
-        if slots is not None and self._can_write(slots, k):
+        if slots is not None and self._can_write(slots, tokens) and dtype in (None, slots.keys.dtype):
             return slots
-        if not self._can_enter_slots(k, v):
+        if not self.is_initialized or not self._can_enter_slots() or dtype not in (None, self._keys.dtype):
             return None
         length = self.get_seq_length()
-        self._slots = Slots(self._spread(self._keys, k), self._spread(self._values, v), length)
+        self._slots = Slots(self._spread(self._keys, tokens), self._spread(self._values, tokens), length)
         self._keys = self._values = None
         return self._slots
 
@@ -119,24 +121,25 @@ class GrowingLayer(DynamicLayer, InPlaceLayer, metaclass=_Exportable):
             super().crop(tokens_to_remove)
 
     def reorder_cache(self, beam_idx: Any) -> None:
-        if self._slots is None:
+        """In place, since a graph may point to the slots."""
+        slots = self._slots
+        if slots is None or len(beam_idx) != len(slots.keys) or not self._can_write(slots, 0):
             super().reorder_cache(beam_idx)
         else:
-            keys, values = (x.index_select(0, beam_idx.to(x.device)) for x in (self._slots.keys, self._slots.values))
-            self._slots = Slots(keys, values, self._slots.length)
+            for used in (slots.keys[:, : slots.length], slots.values[:, : slots.length]):
+                used.copy_(used.index_select(0, beam_idx.to(used.device)))
 
-    def _can_write(self, slots: Slots, k: Tensor) -> bool:
-        room = self.is_sliding or slots.length + k.shape[1] <= slots.keys.shape[1]
-        writable = torch.is_inference_mode_enabled() or not slots.keys.is_inference()
-        return bool(room) and writable and k.dtype == slots.keys.dtype
+    def _can_write(self, slots: Slots, new: int) -> bool:
+        room = self.is_sliding or slots.length + new <= slots.keys.shape[1]
+        return bool(room) and (torch.is_inference_mode_enabled() or not slots.keys.is_inference())
 
-    def _can_enter_slots(self, k: Tensor, v: Tensor) -> bool:
-        return bool(self.keys.ndim == 4 and self.keys.dtype == self.values.dtype == k.dtype == v.dtype)
+    def _can_enter_slots(self) -> bool:
+        return bool(self.keys.ndim == 4 and self.keys.dtype == self.values.dtype)
 
-    def _spread(self, states: Tensor, new: Tensor) -> Tensor:
-        """[B, H, tokens, D] as slots, with room for `new`."""
+    def _spread(self, states: Tensor, new: int) -> Tensor:
+        """[B, H, tokens, D] as slots, with room for `new` more."""
         batch, heads, length, dim = states.shape
-        slots = states.new_empty(batch, length + new.shape[1] + max(SPARE_SLOTS, length // SPARE_SHARE), heads, dim)
+        slots = states.new_empty(batch, length + new + max(SPARE_SLOTS, length // SPARE_SHARE), heads, dim)
         slots[:, :length] = states.transpose(1, 2)
         return slots
 
@@ -160,8 +163,8 @@ class RingLayer(GrowingLayer, DynamicSlidingWindowLayer):
             self.keys, self.values = self.keys.clone(), self.values.clone()
         return states
 
-    def slots(self, k: Tensor, v: Tensor) -> Slots | None:
-        return None if self.record_past else super().slots(k, v)
+    def reserve(self, tokens: int, dtype: torch.dtype | None = None) -> Slots | None:
+        return None if self.record_past else super().reserve(tokens, dtype)
 
     def advance(self, tokens: int) -> None:
         super().advance(tokens)
@@ -170,10 +173,10 @@ class RingLayer(GrowingLayer, DynamicSlidingWindowLayer):
     def _kept(self, length: int) -> int:
         return min(length, self.sliding_window - 1)
 
-    def _can_enter_slots(self, k: Tensor, v: Tensor) -> bool:
-        return super()._can_enter_slots(k, v) and self.keys.shape[2] == self._kept(self.cumulative_length)
+    def _can_enter_slots(self) -> bool:
+        return super()._can_enter_slots() and self.keys.shape[2] == self._kept(self.cumulative_length)
 
-    def _spread(self, states: Tensor, new: Tensor) -> Tensor:
+    def _spread(self, states: Tensor, new: int) -> Tensor:
         batch, heads, kept, dim = states.shape
         slots = states.new_empty(batch, self.sliding_window, heads, dim)
         slots[:, :kept] = states.transpose(1, 2)

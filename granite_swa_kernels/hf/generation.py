@@ -1,4 +1,4 @@
-"""Gives the caches that one model makes for itself the layers of `cache.py`. A caller's cache is left as it is."""
+"""Gives the caches that one model makes for itself the layers of `cache.py`, and each call of `generate` a `Replay`."""
 
 from typing import Any
 
@@ -7,16 +7,25 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel, Static
 from transformers.generation import GenerationMode
 from transformers.utils.import_utils import is_tracing
 
+from . import replay
 from .cache import in_place
 from .compat import CACHE, CACHES, cache_keyword
 from .layer import NAME
+from .loop import REPLAY, PrepareInputs
 from .override import Override
+
+REPLAYS = "_granite_swa_replays"  # the attribute of a model that holds `enable`'s keyword
 
 
 class PrepareCache(Override):
     """The step of `generate` that makes the cache."""
 
     name = "_prepare_cache_for_generation"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        if PrepareInputs.name not in vars(model):
+            PrepareInputs(model)
 
     def __call__(
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], mode: Any, *args: Any, **kwargs: Any
@@ -30,6 +39,12 @@ class PrepareCache(Override):
         kinds = (DynamicCache,) if rolls_back else (DynamicCache, StaticCache)
         if wanted and given is None and type(cache) in kinds and not cache.offloading:
             in_place(cache)
+        if not getattr(model, REPLAYS, True):
+            replay.note(model, "the model was enabled with replay=False")
+        elif rolls_back or type(vars(model).get(PrepareInputs.name)) is not PrepareInputs:
+            replay.note(model, "decoding is assisted, or the model prepares its own inputs")
+        elif not torch.compiler.is_compiling():
+            model_kwargs[REPLAY] = replay.Replay(model, generation_config)
         return result
 
 

@@ -48,6 +48,11 @@ class Mask:
     # transformers converts 2D masks, and hands any other back to the mask function.
     ndim: ClassVar[int] = 4
 
+    @classmethod
+    def of_a_decode_step(cls, window: int | None, token_mask: Tensor | None) -> "Mask":
+        """For any length of a cache that is appended to in place, which knows its own offsets."""
+        return cls(1, True, window, 0, 0, 0, token_mask, first=False, weights=False, fallback=False, offloaded=None)
+
     @property
     def key_mask(self) -> Tensor | None:
         """[B, kv_length]: the part of `token_mask` for the keys that the cache's `update` returns."""
@@ -163,7 +168,7 @@ def build_mask(
     cache, arguments = forward_call()
     # The subtraction also copies a tensor offset, which the cache advances in place before attention runs.
     keys = q_offset - kv_offset, kv_length, kv_offset, token_mask
-    setting = bool(config.output_attentions), _takes_fallback(device, dtype), offloaded(cache)
+    setting = bool(config.output_attentions), takes_fallback(device, dtype), offloaded(cache)
     mask = Mask(q_length, causal, window, *keys, first, *setting)
     if first is False:
         return mask
@@ -190,7 +195,7 @@ def build_mask(
 
 
 @torch.compiler.assume_constant_result
-def _takes_fallback(device: torch.device, dtype: torch.dtype | None) -> bool:
+def takes_fallback(device: torch.device, dtype: torch.dtype | None) -> bool:
     if device.type != "cuda":
         return device.type != "cpu"
     with torch.cuda.device(device):

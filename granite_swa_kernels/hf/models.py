@@ -14,7 +14,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from . import adapters, configs
 from .batching import InitContinuousBatching
-from .generation import PrepareCache, new_cache
+from .generation import REPLAYS, PrepareCache, new_cache
 from .layer import NAME
 from .mask import Mask
 from .modules import FUSED_MODELS, fuse
@@ -23,11 +23,12 @@ from .packing import DOCUMENTS
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def enable(model: Model, *, liger: bool = False) -> Model:
+def enable(model: Model, *, liger: bool = False, replay: bool = True) -> Model:
     """Switches one loaded transformers model, or a module that wraps one, to the fused kernels. Returns it.
 
     The model gets its own copy of its config. With `liger`, a GraniteSWA model also trains with Liger's fused loss and
-    SwiGLU, and such a step returns no logits.
+    SwiGLU, and such a step returns no logits. Without `replay`, `generate` neither fuses its decode step nor replays it
+    from a CUDA graph.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"enable needs a transformers model, got {type(model).__name__}")
@@ -52,6 +53,7 @@ def enable(model: Model, *, liger: bool = False) -> Model:
         InitContinuousBatching(outer)
         if isinstance(outer.base_model, FUSED_MODELS):
             PrepareCache(outer)
+            setattr(outer, REPLAYS, replay)
     return model
 
 

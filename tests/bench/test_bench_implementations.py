@@ -70,7 +70,7 @@ def test_probes_share_no_keys_and_reach_the_end(length, window):
 @pytest.mark.parametrize("pass_", ["train", "prefill", "decode"])
 def test_model_rows(pass_):
     work = ModelWork(case(kind="model", length=48))
-    for name in ("auto", "by-name", "static-cache", "eager", "transformers"):
+    for name in ("auto", "by-name", "static-cache", "no-replay", "eager", "transformers"):
         row = measure(work, name, pass_)
         assert row["status"] == "ok", name
     work.warm(IMPLEMENTATIONS["eager"], pass_)

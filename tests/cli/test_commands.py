@@ -37,11 +37,21 @@ def test_demo(capsys):
     assert {name == "eager" for _, *names in backends for name in names} == {DEVICE.type == "cpu"}
     for label in ("logits", "gradients", "sink gradients"):
         assert 0 < difference(output, label) < CLOSE
+    assert ("not on a GPU" if DEVICE.type == "cpu" else "too few steps") in printed(output, "decode step")
     for label in ("training step", "generation"):
         assert re.fullmatch(r"[\d.]+ ms +[\d.]+ ms +[\d.]+x", printed(output, label))
     assert re.fullmatch(
         "3 of 3 equal" if DEVICE.type == "cpu" else "[0-3] of 3 equal", printed(output, "generated tokens")
     )
+
+
+def test_demo_shows_what_replay_gains(graphs, tmp_path, capsys):
+    stock_model().save_pretrained(tmp_path)
+    main(["demo", "--model", str(tmp_path), "--tokens", "20"])
+    output = capsys.readouterr().out
+    assert printed(output, "decode step").endswith("replayed from a CUDA graph")
+    assert re.fullmatch(r"[\d.]+ ms +[\d.]+ ms +[\d.]+x", printed(output, "  without replay"))
+    assert graphs.replay > 0
 
 
 def test_demo_shows_a_wrong_kernel(tmp_path, capsys, monkeypatch):

@@ -143,7 +143,7 @@ def fallback(monkeypatch):
     if DEVICE.type == "cuda":
         monkeypatch.setattr(registry, "unavailable", lambda name: None if name == "eager" else "it is switched off")
     else:
-        monkeypatch.setattr(masks, "_takes_fallback", lambda device, dtype: True)
+        monkeypatch.setattr(masks, "takes_fallback", lambda device, dtype: True)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,121 @@
+"""Why a decode step cannot be replayed: a graph repeats the device's work, and skips all that Python does around it.
+
+So only code that is known to do nothing else may run in one.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._device import DeviceContext
+from transformers import DynamicCache, GenerationMixin
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.integrations import moe
+
+from .cache import GrowingLayer, RingLayer
+from .compat import CACHE
+from .layer import NAME
+from .mask import takes_fallback
+
+_KNOWN_CODE = (
+    *(f"torch.{name}" for name in ("nn.modules.", "utils._contextlib")),
+    *(f"transformers.{name}" for name in ("models.", "activations", "utils.", "modeling_", "integrations.moe")),
+    *(f"peft.{name}" for name in ("tuners.lora.layer", "tuners.lora.dora", "utils.other")),
+    f"{__package__}.",
+)
+# These do nothing in such a step. transformers leaves the first on a model that was ever asked for hidden states.
+_IDLE_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils", f"{__package__}.models")
+_KNOWN_INPUTS = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_keep", "inputs_embeds"}
+_KNOWN_INPUTS |= {"next_sequence_length"}
+_CACHE_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer, GrowingLayer, RingLayer}
+_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+def of_device(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
+    if device.type != "cuda":
+        yield "the model is not on a GPU"
+    elif takes_fallback(device, dtype):
+        yield "the kernels do not serve this GPU or dtype"
+    elif torch.cuda.get_allocator_backend() != "native":
+        yield "the CUDA allocator is not torch's own"
+    elif torch.cuda.is_current_stream_capturing():
+        yield "the caller is capturing a graph"
+
+
+def of_call(model: Any, inputs: dict[str, Any]) -> Iterator[str]:
+    """With transformers' own methods, each step has one more position and one more 1 in the mask, and nothing else."""
+    stock = GenerationMixin._update_model_kwargs_for_generation, GenerationMixin.prepare_inputs_for_generation
+    update = getattr(model._update_model_kwargs_for_generation, "__func__", None)
+    if (update, type(model).prepare_inputs_for_generation) != stock:
+        yield "the model prepares its own inputs"
+    if model.config._attn_implementation != NAME or not getattr(model.config, "is_causal", True):
+        yield f"the attention is not causal {NAME}"
+    for name in _OUTPUTS:
+        if inputs.get(name) or getattr(model.config, name, False):
+            yield f"{name} is set"
+    for name in inputs.keys() - _KNOWN_INPUTS - set(_OUTPUTS):
+        if inputs[name] is not None:
+            yield f"the call has {name}"
+    cache = inputs.get(CACHE)
+    if type(cache) is not DynamicCache or cache.offloading or not {*map(type, cache.layers)} <= _CACHE_LAYERS:
+        yield "the cache is not a DynamicCache that stays on the device"
+    elif (mask := inputs.get("attention_mask")) is not None and mask.shape[1:] != (cache.get_seq_length() + 1,):
+        yield "the attention mask does not end where the cache does"
+    modes = torch.overrides._get_current_function_mode_stack()
+    if torch._C._len_torch_dispatch_stack() or any(type(mode) is not DeviceContext for mode in modes):
+        yield "a torch mode is watching"
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        yield "there is a global hook"
+
+
+def of_modules(modules: list[Any], device: torch.device, batch: int) -> Iterator[str]:
+    kinds: set[Any] = {*map(type, modules)}
+    for kind in kinds:
+        if not (_is_known(kind.forward) and _is_known(kind.__call__)):
+            yield f"{kind.__name__} has a forward of its own"
+    for module in modules:
+        if reason := _of_module(module, vars(module), device, batch):
+            yield f"a {type(module).__name__} {reason}"
+
+
+def _of_module(module: Any, own: dict[str, Any], device: torch.device, batch: int) -> str | None:
+    if "forward" in own or "__call__" in own or (own.get("_compiled_call_impl") and not hasattr(module, "generate")):
+        return "is compiled, or its forward is wrapped, as by device_map"
+    for hooks in (own["_forward_hooks"], own["_forward_pre_hooks"]):
+        if hooks and any(getattr(hook, "__module__", None) not in _IDLE_HOOKS for hook in hooks.values()):
+            return "has a hook"
+    for tensors in (own["_parameters"], own["_buffers"]):
+        for x in tensors.values():
+            if x is not None and (type(x) not in (nn.Parameter, Tensor) or x.device != device):
+                return "has weights that are sharded, quantized or on another device"
+    if own["training"] and (own.get("p") or own.get("attention_dropout") or own.get("gradient_checkpointing")):
+        return "is training, with dropout or checkpointing"
+    if "rope_type" in own and own["rope_type"] not in ("default", "linear", "yarn", "llama3", "proportional"):
+        return "changes its frequencies with the length"
+    if own.get("lora_variant") and any(not type(x).__name__.startswith("Dora") for x in own["lora_variant"].values()):
+        return "is a variant of LoRA other than DoRA"
+    if "has_gate" in own and _reads_the_device(module, device, batch):
+        return "reads its routing from the device"
+    return None
+
+
+def _reads_the_device(experts: Any, device: torch.device, batch: int) -> bool:
+    """torch's grouped product has a kernel only for bfloat16 on sm_90 and sm_100. Elsewhere it loops on the host."""
+    name = experts.config._experts_implementation
+    if name == "auto":  # it goes by shapes
+        routing = torch.empty(batch, experts.config.num_experts_per_tok, device="meta")
+        name = moe.get_best_experts_implementation(experts, routing, routing)
+    if name == "grouped_mm" and device.type == "cuda" and experts.down_proj.dtype == torch.bfloat16:
+        return torch.cuda.get_device_capability(device)[0] not in (9, 10)
+    return bool(name != "batched_mm")
+
+
+@functools.lru_cache(maxsize=256)
+def _is_known(function: Any) -> bool:
+    """`functools.wraps` copies a function's `__module__`, but not its globals."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return bool(home.startswith(_KNOWN_CODE)) and (
+        not hasattr(function, "__wrapped__") or _is_known(function.__wrapped__)
+    )

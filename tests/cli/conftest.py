@@ -1,0 +1,3 @@
+from tests.hf.replaying import graphs
+
+__all__ = ["graphs"]

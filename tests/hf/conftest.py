@@ -1,0 +1,3 @@
+from .replaying import graphs
+
+__all__ = ["graphs"]
