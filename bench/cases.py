@@ -23,10 +23,14 @@ PASSES = {
     "count": ("forward", "backward"),
     "cache": ("step", "chunk", "call"),
     "cache-count": ("step", "chunk"),
+    "serving": ("single", "drafts", "prefill-chunk"),
+    "serving-count": ("single", "drafts", "prefill-chunk"),
     "model": ("train", "prefill", "decode"),
     "library": ("pipeline", "batching", "lora", "sft"),
 }
 NEW_TOKENS = {"step": 1, "chunk": 16, "call": 1}  # of a pass on a cache; "call" is the host's time for a step
+QUERIES = {"single": 1, "drafts": 4, "prefill-chunk": 2048}  # of each sequence in a serving row
+LONGEST_RAGGED = 8192
 BACKWARD_PASSES = ("backward", "both", "chain", "train")
 CHAIN_LAYERS = 12
 HELD_SMS = 8
@@ -73,7 +77,8 @@ class Case:
     kind: str
     model: Model
     # "dense"; "padded" on the left; "packed", documents of up to `length` tokens in one row; or "ragged", `batch`
-    # documents of median `length` in one row. A cache is "dense", "paged" or "fp8".
+    # documents of median `length` in one row. A cache is "dense", "paged" or "fp8". In a serving row it may also be
+    # "ragged", or "skewed": one sequence of `length` tokens, and others of a hundredth of that.
     layout: str
     batch: int
     length: int
@@ -164,6 +169,20 @@ class Case:
         """The tokens of a sequence that a pass on a cache sees."""
         return min(self.length, (self.window or self.length) + NEW_TOKENS[pass_] - 1)
 
+    @cached_property
+    def cached(self) -> list[int]:
+        """The tokens of each sequence in a serving row."""
+        if self.layout == "skewed":
+            return [self.length] + [self.length // 100 + 1] * (self.batch - 1)
+        return [min(len(x), LONGEST_RAGGED) if self.layout == "ragged" else self.length for x in self.documents]
+
+    def queries(self, pass_: str) -> list[int]:
+        return [min(QUERIES[pass_], length) for length in self.cached]
+
+    def seen(self, pass_: str) -> list[int]:
+        """The tokens of each sequence that a serving row reads."""
+        return [min(length, (self.window or length) + QUERIES[pass_] - 1) for length in self.cached]
+
     def work(self, pass_: str) -> tuple[int, int]:
         """The useful FLOPs of one call, and the fewest bytes that it must move."""
         if pass_ in ("both", "chain"):
@@ -172,9 +191,14 @@ class Case:
         if self.kind == "model" and pass_ in PASSES["model"]:
             return self._model_work(pass_)
         model, size = self.model, self.dtype.itemsize
+        token_bytes = 2 * model.kv_heads * model.dim * (1 if self.layout == "fp8" else size)
+        if pass_ in QUERIES:
+            sequences = zip(self.cached, queries := self.queries(pass_), strict=True)
+            pairs = sum(_pairs(length, self.window) - _pairs(length - n, self.window) for length, n in sequences)
+            hidden = model.heads * model.dim
+            return 4 * pairs * hidden, sum(self.seen(pass_)) * token_bytes + 2 * sum(queries) * hidden * size
         if pass_ in NEW_TOKENS:
             pairs = _pairs(self.length, self.window) - _pairs(self.length - NEW_TOKENS[pass_], self.window)
-            token_bytes = 2 * model.kv_heads * model.dim * (1 if self.layout == "fp8" else size)
             return 4 * self.batch * pairs * model.heads * model.dim, self.batch * self.visible(pass_) * token_bytes
         pairs = sum(_pairs(len(document), window) for window in self.windows for document in self.documents)
         matmuls, q_sized, k_sized = (5, 3, 4) if pass_ == "backward" else (2, 2, 2)

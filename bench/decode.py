@@ -51,7 +51,7 @@ class DecodeWork:
         if case.kind == "cache-count":
             with simulator.h100(extension=implementation.name == "cuda") as gpu:
                 fields = self._check(run(), pass_, implementation)
-            fields["blocks"] = math.prod(gpu.launches[0].grid)
+            fields["blocks"] = math.prod(simulator.busiest(gpu.launches).grid)
             return fields | simulator.counts(gpu.launches, case.visible(pass_) * case.batch, case.work(pass_)[0])
         fields = self._check(run(), pass_, implementation)
         if pass_ == "call":

@@ -15,7 +15,7 @@ FORMAT = 1
 MOST_BYTES = 2**24  # The default set writes under 1 MB.
 # Rows that agree in these fields, on one device, did the same work.
 WORK = ("kind", "model", "layout", "batch", "length", "window", "pass")
-WITH_FLOOR = ("time", "held", "stack", "rope", "cache", "model")
+WITH_FLOOR = ("time", "held", "stack", "rope", "cache", "serving", "model")
 
 
 def new_row(job: Job, implementation: Implementation, pass_: str) -> Row:

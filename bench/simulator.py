@@ -28,3 +28,15 @@ def counts(launches: Sequence[Any], tokens: int, useful_flops: int) -> Fields:
         "work_over_useful": round(sum(x.flops.total() for x in launches) / useful_flops, 2),
         "spills": sum(x.spills for x in launches),
     }
+
+
+def busiest(launches: Sequence[Any]) -> Any:
+    return max(launches, key=lambda launch: launch.read_bytes)
+
+
+def decode_counts(launch: Any, tokens: int) -> Fields:
+    """The blocks are taken to go to the SMs in turn."""
+    sms = importlib.import_module("ptxsim.counts").H100_SMS
+    most = max(sum(launch.read_bytes_by_cta[sm::sms]) for sm in range(sms))
+    issued = sum(x.executed for loop in launch.sass_loops for x in loop)
+    return {"busiest_sm": round(most * sms / launch.read_bytes, 2), "instructions_per_token": round(issued / tokens)}

@@ -54,6 +54,16 @@ def _decode(name: str, kind: str, names: Sequence[str], full: Sequence[tuple[int
     return [*(Suite(name, kind, windows=(None,), batches=(b,), lengths=(n,), **axes) for b, n in full), window]
 
 
+def _serving(name: str, kind: str, decoders: Sequence[str], prefillers: Sequence[str], **axes: Any) -> list[Suite]:
+    grid = partial(Suite, name, kind, batches=(64,), passes=("single",), implementations=decoders, **axes)
+    return [
+        grid(layouts=("ragged",), lengths=(1500,), passes=("single", "drafts")),
+        grid(layouts=("skewed",), lengths=(65536,)),
+        grid(layouts=("paged", "fp8")),
+        grid(layouts=("paged",), batches=(2,), passes=("prefill-chunk",), implementations=prefillers),
+    ]
+
+
 def _training(**axes: Any) -> list[Suite]:
     """Short, many and wide: where kernels that were tuned at the headline shape have lost."""
     grid = partial(Suite, "training", **axes)
@@ -71,6 +81,7 @@ _LONG_AND_MANY = (1, 131072), (64, 8192)
 _OUR_DECODERS = ("triton", "cuda")
 _BARE = ("cudnn-bare", "torch-flash-bare", "fa3-bare", "sdpa")  # The hardest to beat, and none compiles for long.
 _DECODERS = ("auto", *_OUR_DECODERS, "torch-flash", "torch-cudnn", "flex", "fa2", "fa3", "fa3-fwd", "fa4", *_BARE[1:])
+_SERVERS = ("auto", "triton", "vllm-fa3", "vllm-fa3-bare", "vllm-triton")
 _COMPILED = ("auto", "cudnn", "torch-flash", "flex", "fla")
 # transformers' dense attention takes about a second a row on long inputs, mostly to run out of memory.
 _FUSED = ("auto", *_BARE, *(name for name, x in IMPLEMENTATIONS.items() if x.role == "peer" and x.compiles))
@@ -94,6 +105,7 @@ SUITES = {
         Suite("headline", implementations=("all",)),
         *_decode("decode", "cache", _DECODERS, _LONG_AND_MANY),
         Suite("decode", "cache", windows=(128,), batches=(1,), passes=("call",), implementations=_DECODERS),
+        *_serving("serving", "serving", _SERVERS, _SERVERS),
         Suite("host", "host", lengths=(256,), implementations=_EVERY, **_ON_HOST),
         Suite("changing", "changing", implementations=("auto", "flash-api", *_BARE[1:]), **_CHANGING),
         Suite("chain", lengths=(512, 8192), batches=(1,), passes=("chain",), implementations=_HARDEST),
@@ -143,6 +155,7 @@ SUITES = {
         *_decode("decode", "cache", ("auto", "torch-cpu", "sdpa", "transformers"), ((1, 32768), (16, 1000))),
         Suite("counts", "count", lengths=(1024,), batches=(1,), implementations=_GPU_BACKENDS),
         *_decode("decode-counts", "cache-count", _OUR_DECODERS, _LONG_AND_MANY),
+        *_serving("serving-counts", "serving-count", _OUR_DECODERS, ("triton", "hopper")),
         _model("memory", "prefill", **_SHORT_AND_LONG),
         _model("memory", "train", **_SHORT_AND_LONG),
         *_libraries(models=("2b-slice",), lengths=(256,), smoke_length=160),

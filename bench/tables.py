@@ -7,9 +7,11 @@ from .results import WORK, Row, fastest, grouped
 
 _CLOCKS = {"host": "time until a call returns", "first-call": "compiles included", "count": "counts, not timings"}
 _CLOCKS |= {"cache-count": _CLOCKS["count"], "changing": "time until a call returns, at a new length each call"}
+_CLOCKS["serving-count"] = _CLOCKS["count"]
 _CLOCKS["held"] = f"while another kernel holds {HELD_SMS} SMs"
 _PASS_NAMES = {"both": "fwd+bwd", "chain": "fwd+bwd in a chain", "decode": "decode step", "train": "train step"}
 _PASS_NAMES |= {"step": "1 token", "chunk": "16 tokens", "call": "host time"}
+_PASS_NAMES |= {"single": "1 token", "drafts": "4 tokens", "prefill-chunk": "2,048 tokens"}
 
 
 def label(row: Row) -> str:
@@ -149,6 +151,8 @@ def _counts(row: Row) -> dict[str, str]:
         "DRAM bytes a token": "dram_per_token",
         "L2 bytes a token": "l2_per_token",
         "Tensor work over useful": "work_over_useful",
+        "Busiest SM over mean": "busiest_sm",
+        "Instructions a token": "instructions_per_token",
         "Spills": "spills",
     }
     return {heading: f"{row[name]:,}" if name in row else "" for heading, name in names.items()}

@@ -17,9 +17,10 @@ from .implementations import Implementation
 from .libraries import LibraryWork
 from .model import ModelWork
 from .rope import RopeWork
+from .serving import ServingWork
 from .timing import Fields
 
-Work = AttentionWork | DecodeWork | ModelWork
+Work = AttentionWork | DecodeWork | ModelWork | ServingWork
 _KINDS: dict[str, type[Work]] = {
     "model": ModelWork,
     "library": LibraryWork,
@@ -27,6 +28,8 @@ _KINDS: dict[str, type[Work]] = {
     "changing": ChangingWork,
     "cache": DecodeWork,
     "cache-count": DecodeWork,
+    "serving": ServingWork,
+    "serving-count": ServingWork,
 }
 _work: Work | None = None
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from granite_swa_kernels.backends import registry
 
-from ..cases import Case
+from ..cases import Case, Unsupported
 from . import cudnn_graphs, flex, libraries
 from .fold import Attend
 
@@ -25,6 +25,10 @@ class Implementation:
 def _with_bare(peer: Implementation) -> tuple[Implementation, Implementation]:
     """The peer, and its kernel alone. The builder takes `sinks=False` for that."""
     return peer, replace(peer, name=f"{peer.name}-bare", role="bare", build=partial(peer.build, sinks=False))  # type: ignore[call-arg]
+
+
+def _on_pages(case: Case, sinks: bool = True) -> Attend:
+    raise Unsupported("it is measured only in the serving rows")
 
 
 def _ours(backend: str, devices: tuple[str, ...]) -> Implementation:
@@ -54,6 +58,8 @@ IMPLEMENTATIONS = {
         *_with_bare(Implementation("fa3", "peer", partial(libraries.flash_attn, module="flash_attn_interface"))),
         *_with_bare(Implementation("fa3-fwd", "peer", libraries.fa3_fwd, backward=False)),
         Implementation("fa4", "peer", libraries.fa4, decodes=True),
+        *_with_bare(Implementation("vllm-fa3", "peer", _on_pages, (), compiles=False)),
+        Implementation("vllm-triton", "peer", _on_pages, (), compiles=False),
         Implementation("fla", "peer", libraries.fla),
         Implementation("transformers", "peer", libraries.transformers, ("cpu", "cuda"), compiles=False, decodes=True),
     )

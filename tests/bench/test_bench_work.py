@@ -10,9 +10,10 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from bench import results, suites
 from bench.__main__ import ROOT
-from bench.cases import MODELS, Case
+from bench.cases import MODELS, PASSES, Case
 from bench.decode import DecodeWork
 from bench.implementations import IMPLEMENTATIONS, flex
+from bench.serving import ServingWork
 
 LAYOUTS = ("dense", "padded", "packed")
 
@@ -119,6 +120,15 @@ def test_decode_rows_are_checked_and_timed(window, layout, monkeypatch):
     )
     monkeypatch.setattr("bench.decode.attention_with_kvcache", lambda q, *arguments, **options: q)
     assert work.measure(IMPLEMENTATIONS["auto"], "step", 1)["status"] == "wrong"
+
+
+@pytest.mark.parametrize(("window", "layout"), [(None, "ragged"), (20, "skewed"), (None, "fp8"), (20, "paged")])
+def test_serving_rows_are_checked_and_timed(window, layout, monkeypatch):
+    work = ServingWork(Case("serving", MODELS["3b"], layout, 3, 70, window, "cpu"))
+    assert [work.measure(IMPLEMENTATIONS["auto"], pass_, 1)["status"] for pass_ in PASSES["serving"]] == ["ok"] * 3
+    assert work.case.work("single")[0] == 4 * sum(min(n, window or n) for n in work.lengths.tolist()) * 20 * 64
+    monkeypatch.setattr("bench.serving.attention_with_kvcache", lambda q, *arguments, out, **options: out.copy_(q))
+    assert work.measure(IMPLEMENTATIONS["auto"], "single", 1)["status"] == "wrong"
 
 
 @pytest.mark.parametrize(("name", "role"), [("torch-cpu", "bare"), ("torch-cpu-bare", "peer")])
