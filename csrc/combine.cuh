@@ -76,16 +76,16 @@ struct Partial {
 // Part `slot` of a query. With a list of pieces, `row` is its row in the tile, and else its element of the LSE.
 __device__ inline float* partial_row(const Params& p, unsigned slot, unsigned row) {
   const unsigned head = int(blockIdx.x) % p.heads;
-  const uint64_t at = p.pieces ? uint64_t(slot * p.heads + head) * p.rows : uint64_t(slot) * p.merges[0];
+  const uint64_t at = p.pieces ? uint64_t(slot * p.heads + head) * p.rows : uint64_t(slot) * p.queries;
   return p.partials + (at + row) * unsigned(p.v_dim + kPartialExtra);
 }
 
-// Finishes a query from `count` parts, which the block's warps share.
+// Finishes a query from `count` parts, which the block's warps share unless this one is `alone`.
 template <class T>
-__device__ void merge(const Params& p, Query query, int slot, int count, int row) {
+__device__ void merge(const Params& p, Query query, int slot, int count, int row, bool alone) {
   static_assert(kMaxDim <= 4 * 32);
   __shared__ alignas(16) float sums[kCombineWarps][kMaxDim + kPartialExtra];
-  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, column = threadIdx.x % 32 * 4;
+  const int warp = alone ? 0 : threadIdx.x / 32, warps = alone ? 1 : blockDim.x / 32, column = threadIdx.x % 32 * 4;
   const float sink = sink_of(p.sinks, query.head);
   Partial sum;
   if (column < p.v_dim) {
@@ -99,9 +99,9 @@ __device__ void merge(const Params& p, Query query, int slot, int count, int row
 #pragma unroll
       for (const Partial& part : parts) sum.add(part);
     }
-    sum.store(sums[warp], column, kMaxDim);
+    if (!alone) sum.store(sums[warp], column, kMaxDim);
   }
-  __syncthreads();
+  if (!alone) __syncthreads();
   if (warp > 0 || column >= p.v_dim) return;
   for (int other = 1; other < warps; other++) sum.add(Partial::load(sums[other], column, kMaxDim));
   sum.finish<T>(p, sink, query, column);
@@ -114,12 +114,15 @@ __global__ void __launch_bounds__(32 * kCombineWarps, 1) combine(const __grid_co
   const int block = blockIdx.x;
   if (!p.pieces) {
     const int batch = block / p.q_len / p.group / p.heads;
-    return merge<T>(p, {batch, block % p.q_len, block / p.q_len - batch * p.heads * p.group}, 0, p.splits, block);
+    const Query query = {batch, block % p.q_len, block / p.q_len - batch * p.heads * p.group};
+    return merge<T>(p, query, 0, p.splits, block, false);
   }
   const Piece piece = p.pieces[block / p.heads];
-  for (int row = blockIdx.y; piece.parts > 0 && row < row_count(p, piece); row += gridDim.y) {
-    merge<T>(p, Query::of(p, piece, row), piece.slot - piece.parts + 1, piece.parts, row);
-    __syncthreads();
+  const bool alone = piece.parts <= kCombineLoads;  // then each warp takes a row of its own
+  const int rows = piece.parts > 0 ? row_count(p, piece) : 0, step = alone ? gridDim.y * blockDim.x / 32 : gridDim.y;
+  for (int row = blockIdx.y + (alone ? threadIdx.x / 32 * gridDim.y : 0); row < rows; row += step) {
+    merge<T>(p, Query::of(p, piece, row), piece.slot - piece.parts + 1, piece.parts, row, alone);
+    if (!alone) __syncthreads();
   }
 }
 

@@ -15,13 +15,15 @@ void launch_for_dim(Params p, cudaStream_t stream) {
   constexpr int kShared = sizeof(Shared<C, kDim>);
   if (p.tiles > 0) {
     p.tiles_each = tiles_each(p);
+    if (p.splits > 1) p.queries = (p.cu_q.data ? 1 : int(p.batch)) * p.heads * p.group * p.q_len;
     cudaFuncSetAttribute(decode<T, C, kDim>, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared);
     const int warps = std::max(p.rows / 16, kMinWarps);
     decode<T, C, kDim><<<dim3(p.tiles * p.heads, p.splits), 32 * warps, kShared, stream>>>(p);
   }
-  if (p.partials) {
-    const int warps = p.pieces ? kCombineWarps / 2 : std::min((p.splits + 3) / 4, kCombineWarps);
-    combine<T><<<dim3(p.merges[0], p.merges[1]), 32 * warps, 0, stream>>>(p);
+  if (p.partials && p.pieces) {
+    combine<T><<<dim3(p.tiles * p.heads, std::min<int>(p.group, p.rows)), 32 * kCombineWarps / 2, 0, stream>>>(p);
+  } else if (p.partials) {
+    combine<T><<<p.queries, 32 * std::min((p.splits + 3) / 4, kCombineWarps), 0, stream>>>(p);
   }
   if (p.append_tiles > 0) {  // the new tokens stand in for the queries
     p.q_len = p.new_len, p.group = 1, p.rows = kAppendTokens, p.tiles = p.append_tiles, p.tiles_each = tiles_each(p);

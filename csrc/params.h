@@ -46,10 +46,10 @@ struct Params {
   Divisor rows;  // of a tile: 16, 32, 64 or 128
   int tiles;
   Divisor splits;
-  int merges[2];
   Append append;
   int append_tiles;
-  Divisor tiles_each = 1;  // of a dense call's sequences
+  Divisor tiles_each = 1;  // of a dense call's sequences; `launch_decode` works out this and the next
+  int queries = 0;         // the LSE's elements, if there are splits
 };
 
 // Each returns null, or the CUDA runtime's message.

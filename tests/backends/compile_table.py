@@ -73,7 +73,8 @@ def compile_class(name, backend, masked, packed):
     else:
         out = attention(q, k, k, torch.zeros(5), **options)
     out.backward(out)
-    if work != "decode" and masked and backend == "triton":  # a chunk among decodes
+    tightest = triton.runtime.driver.active.capability in (86, 90)  # for their tiles' shared memory
+    if work != "decode" and masked and backend == "triton" and tightest:  # a chunk among decodes
         paged = {"block_table": torch.zeros(2, 64, dtype=torch.int32), "cu_seqlens_q": torch.tensor([0, 1, 256])}
         pool = k.view(16, 16, 1, -1)
         attention_with_kvcache(q[0].detach(), pool, pool, 256, window=options["window"], backend=backend, **paged)

@@ -70,6 +70,14 @@ def test_ragged_lengths_keep_every_sm_equally_busy(cache_backend, simulate, leng
     assert main.read_bytes <= 1.06 * 2048 * sum(lengths)
 
 
+@pytest.mark.parametrize("queries", [4, [4, 1, 9]], ids=["dense", "packed"])
+def test_tiles_of_many_parts_and_of_few_are_merged(cache_backend, simulate, queries):
+    call = cache_call("cpu", torch.bfloat16, [3000, 5, 200], queries, page_size=16, slots=2**15)
+    with simulate("sm_90", sm_count=SMS) as simulator:
+        call.verify(cache_backend)
+    assert simulator.launches[0].name == "schedule"
+
+
 def test_packed_decodes_on_a_window_are_one_launch(cache_backend, simulate):
     with simulate("sm_90", sm_count=SMS) as simulator:
         on_shared_pages(RAGGED, [1] * 60 + [0, 4, 4, 100], True, window=128)(backend=cache_backend)

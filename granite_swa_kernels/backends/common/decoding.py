@@ -52,7 +52,6 @@ class Division(NamedTuple):
     splits: int
     pieces: Tensor | None  # from `schedule`
     partials: Tensor | None  # float32 rows of `Dv + PARTIAL_EXTRA`: [splits, the LSE's] or [slots, Hkv, a tile's]
-    merges: tuple[int, int]  # the grid that merges them. With `pieces`, x is the decode kernel's and y shares the rows.
     append: Append
     append_tiles: int
 
@@ -178,12 +177,10 @@ def _divide(problem: CacheProblem, decoder: Decoder, prefills: bool, lse: Tensor
             ragged = problem.lengths is not None and problem.lengths.numel() > 1
             listed = ragged and tokens <= DRAFT.value and splits < work  # else no block has much to read
     pieces, partials, width = None, None, problem.v_cache.shape[3] + PARTIAL_EXTRA
-    merges = lse.numel(), 1
     if listed:
         workers = _splits(int(heads), 4 * resident, resident, resident)
         pieces = lse.new_empty(workers + tiles, PITCH.value, dtype=torch.int32)
-        typical = tokens // (problem.batch + 1) + 1 if problem.packed else tokens
-        tiles, splits, merges = workers, 1, (workers * heads, each_call(min, decoder.rows, typical * group, 4 * group))
+        tiles, splits = workers, 1
         partials = lse.new_empty(2 * workers, heads, decoder.rows, width) if work > 1 else None
     elif tiles and splits > 1:
         partials = lse.new_empty(splits, lse.numel(), width)
@@ -195,7 +192,7 @@ def _divide(problem: CacheProblem, decoder: Decoder, prefills: bool, lse: Tensor
         alone = not problem.packed and not listed and tiles * splits == problem.batch
         append = Append.AFTER_READS if alone else Append.APART
     append_tiles = tile_count(problem, problem.new_tokens, APPEND_TOKENS) if append == Append.APART else 0
-    return Division(tiles, splits, pieces, partials, merges, append, append_tiles)
+    return Division(tiles, splits, pieces, partials, append, append_tiles)
 
 
 def _schedule(problem: CacheProblem, decoder: Decoder, division: Division, *chunks: Any) -> None:
@@ -203,7 +200,7 @@ def _schedule(problem: CacheProblem, decoder: Decoder, division: Division, *chun
     unit, overhead = 2 * MAX_TOKENS, 1
     if division.pieces is not None and division.partials is not None:  # the sum of all costs must fit 31 bits
         unit, overhead = UNIT + division.pieces.shape[0] * _keys(problem, decoder.rows) // 2**30, OVERHEAD
-    blocks = problem.batch if division.pieces is None else division.tiles
+    blocks = each_call(min, problem.batch, 128) if division.pieces is None else division.tiles
     tiling = division.pieces, unit, overhead, problem.group, decoder.rows
     launch(schedule, blocks, *requests(problem), *tiling, *chunks, num_warps=8)
 

@@ -51,7 +51,7 @@ def _decode(rows: int, problem: CacheProblem, tensors: Tensors, division: Divisi
         0 if key_mask is None else min(key_mask.shape[1], 2**31 - 1),
         *(problem.left, problem.right, problem.scale, problem.softcap or 0.0),
         *(0 if x is None else x.data_ptr() for x in (division.pieces, division.partials)),
-        *(rows, division.tiles, division.splits, *division.merges, int(division.append), division.append_tiles),
+        *(rows, division.tiles, division.splits, int(division.append), division.append_tiles),
         *stream,
     )
 

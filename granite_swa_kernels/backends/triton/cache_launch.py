@@ -12,6 +12,7 @@ from ..common.arguments import contiguous, matrix_strides, view
 from ..common.decoding import Append, Decoder, Division, Prefiller, Tensors
 from ..common.launching import launch
 from ..problem import NARROW, CacheProblem
+from ..recording import each_call
 from ..registry import spelled
 from . import options
 from .cache_tiles import KOrV, Scale
@@ -58,9 +59,14 @@ def _decode(tiles: Tiles, problem: CacheProblem, tensors: Tensors, division: Div
         launch(decode, blocks, *cache, *operands, *numbers, *constants, **_keywords(problem, tiles))
     if division.partials is not None:
         results = partials, tensors.out, tensors.lse, sinks, division.pieces
-        tiling = (None, None) if division.pieces is None else (tiles.ROWS, problem.packed)
-        sizes = division.splits, heads, problem.q.shape[-3], v_dim, problem.group
-        launch(combine, division.merges, *results, *sizes, *tiling)
+        tokens = problem.q.shape[-3]
+        sizes = division.splits, heads, tokens, v_dim, problem.group
+        if division.pieces is None:
+            launch(combine, tensors.lse.numel(), *results, *sizes, None, None, 32)
+        else:  # most tiles have two or three parts, and all these small blocks should be resident at once
+            mean = tokens // (problem.batch + 1) + 1 if problem.packed else tokens
+            blocks = division.tiles * heads, each_call(min, tiles.ROWS, mean * problem.group)
+            launch(combine, blocks, *results, *sizes, tiles.ROWS, problem.packed, 16, num_warps=1)
     if division.append_tiles:
         launch(append_apart, division.append_tiles * heads, *cache)
 

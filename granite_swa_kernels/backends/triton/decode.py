@@ -230,11 +230,16 @@ def append_apart(
 
 @triton.jit
 def _merge(
-    results: tl.tuple, index: tl.tensor, first: tl.tensor, stride: tl.tensor, parts: tl.tensor, V_DIM: tl.constexpr
+    results: tl.tuple,
+    index: tl.tensor,
+    first: tl.tensor,
+    stride: tl.tensor,
+    parts: tl.tensor,
+    V_DIM: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     """Gives element `index` of the LSE and its row of `out`, from the partial rows `first + n * stride`."""
     partials, out, lse, sinks, heads, q_len = results[0], results[1], results[2], results[3], results[4], results[5]
-    PARTS: tl.constexpr = 32
     row_max, row_sum = tl.full([], NO_MAX, tl.float32), tl.zeros([], tl.float32)
     acc = tl.zeros([PARTS, padded(V_DIM)], tl.float32)
     for done in range(0, parts, PARTS):
@@ -266,12 +271,13 @@ def combine(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     PACKED: tl.constexpr,
+    PARTS: tl.constexpr,  # at a time
 ) -> None:
     """A block for each element of the LSE or, with a list, for some rows of a tile that a worker's first piece ends."""
     results = partials, out, lse, sinks, heads * GROUP, q_len
     if listed is None:
         index = tl.program_id(0).to(tl.int64)
-        _merge(results, index, index, tl.num_programs(0), splits, V_DIM)
+        _merge(results, index, index, tl.num_programs(0), splits, V_DIM, PARTS)
     else:
         piece, kv_head = pieces.read(listed, tl.program_id(0) // heads), tl.program_id(0) % heads
         batch, q_begin, q_end, _end = piece.request
@@ -280,4 +286,4 @@ def combine(
         for own in range(tl.program_id(1), count, tl.num_programs(1)):
             row, first = piece.tile * ROWS + own, ((piece.slot - piece.parts + 1) * heads + kv_head) * ROWS + own
             index = (batch_head + row % GROUP) * q_len + q_begin + row // GROUP
-            _merge(results, index, first, heads * ROWS, piece.parts, V_DIM)
+            _merge(results, index, first, heads * ROWS, piece.parts, V_DIM, PARTS)
