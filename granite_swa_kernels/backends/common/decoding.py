@@ -21,6 +21,7 @@ from .pieces import PITCH
 from .schedule import DRAFT, schedule
 from .visibility import Batching, Sizes
 
+BLOCKS_AN_SM = 2
 SPLIT_COST = 256  # the keys that a block could read in the time that it takes to start and end, or to merge splits
 UNIT, OVERHEAD = 16, 4  # a schedule cuts between units of keys, and a block moves on to a tile in the time of so many
 PARTIAL_EXTRA = 4  # floats after a split's unnormalised output: its base-2 row max, its row sum, and padding
@@ -58,7 +59,6 @@ class Division(NamedTuple):
 
 class Decoder(NamedTuple):
     rows: int  # of a tile
-    blocks_an_sm: int
     launch: Callable[[CacheProblem, Tensors, Division], None]  # also merges and appends
 
 
@@ -79,29 +79,16 @@ def run(problem: CacheProblem, out: Tensor, lse: Tensor, decoder: Decoder, prefi
     division = _divide(problem, decoder, prefills, lse)
     if prefills or division.pieces is not None:
         problem = aligned(problem)
-    if prefills:
-        tokens = problem.q.shape[-3]
-        if problem.packed:
-            count = tokens * prefiller.group // prefiller.rows + each_call(
-                min, problem.batch + 2, tokens // DRAFT.value
-            )
-        else:
-            count = tile_count(problem, tokens * prefiller.group, prefiller.rows)
-        chunks = lse.new_empty(1 + count, PITCH.value, dtype=torch.int32)
+    chunks = _empty_chunks(problem, prefiller, lse) if prefills else None
+    if chunks is not None:
         page = None if problem.block_table is None else problem.k_cache.shape[1]
-        listing = (
-            chunks,
-            problem.block_table,
-            problem.k_cache.shape[0],
-            _fewest(problem, decoder.rows),
-            page,
-        )
-        _schedule(problem, decoder, division, *listing, prefiller.group, prefiller.rows)
+        checks = problem.block_table, problem.k_cache.shape[0], _fewest(problem, decoder.rows), page
+        _schedule(problem, decoder, division, chunks, *checks, prefiller.group, prefiller.rows)
     elif division.pieces is not None:
         _schedule(problem, decoder, division)
     decoder.launch(problem, tensors, division)
-    if prefills:
-        prefiller.launch(problem, tensors, chunks, count)
+    if chunks is not None:
+        prefiller.launch(problem, tensors, chunks, chunks.shape[0] - 1)
     for given, used in zip((out, *caches), (tensors.out, k_cache, v_cache), strict=True):
         if used.data is not given and (given is out or problem.k is not None):
             given.copy_(used.data)
@@ -152,6 +139,17 @@ def tile_count(problem: CacheProblem, rows: int, tile: int) -> int:
     return -(-rows // tile) * problem.batch
 
 
+def _empty_chunks(problem: CacheProblem, prefiller: Prefiller, lse: Tensor) -> Tensor:
+    """A header, and a piece for each tile that there can be."""
+    tokens = problem.q.shape[-3]
+    if problem.packed:  # each chunk may end in a part of a tile
+        ends = each_call(min, problem.batch + 2, tokens // DRAFT.value)
+        count = tokens * prefiller.group // prefiller.rows + ends
+    else:
+        count = tile_count(problem, tokens * prefiller.group, prefiller.rows)
+    return lse.new_empty(1 + count, PITCH.value, dtype=torch.int32)
+
+
 def _fewest(problem: CacheProblem, rows: int) -> int:
     """With more queries than this, the forward kernel on part of the GPU beats the decode kernel on all of it."""
     return max(2 * DRAFT.value, rows * device.current().processors // (2 * int(problem.q.shape[-2])))
@@ -167,7 +165,7 @@ def _keys(problem: CacheProblem, rows: int) -> int:
 def _divide(problem: CacheProblem, decoder: Decoder, prefills: bool, lse: Tensor) -> Division:
     tokens, group, heads = problem.q.shape[-3], problem.group, problem.k_cache.shape[2]
     tiles = 0 if prefills and not problem.packed else tile_count(problem, tokens * group, decoder.rows)
-    resident, work = decoder.blocks_an_sm * device.current().processors, _keys(problem, decoder.rows) // SPLIT_COST
+    resident, work = BLOCKS_AN_SM * device.current().processors, _keys(problem, decoder.rows) // SPLIT_COST
     splits, listed = problem.num_splits or 1, False
     if tiles and problem.num_splits is None:
         if problem.packed:
@@ -178,7 +176,7 @@ def _divide(problem: CacheProblem, decoder: Decoder, prefills: bool, lse: Tensor
             listed = ragged and tokens <= DRAFT.value and splits < work  # else no block has much to read
     pieces, partials, width = None, None, problem.v_cache.shape[3] + PARTIAL_EXTRA
     if listed:
-        workers = _splits(int(heads), 4 * resident, resident, resident)
+        workers = _splits(int(heads), 4 * resident, resident, 2 * resident // int(heads))
         pieces = lse.new_empty(workers + tiles, PITCH.value, dtype=torch.int32)
         tiles, splits = workers, 1
         partials = lse.new_empty(2 * workers, heads, decoder.rows, width) if work > 1 else None

@@ -1,8 +1,8 @@
 """Shares a call on a KV cache among blocks, from the lengths on the device. Every backend reads what it writes.
 
 Prefill chunks get a list of their tiles, for a forward kernel. The tiles of the other sequences are laid end to end,
-each as long as its keys and a fixed overhead, and that line is cut into an equal share for each worker: a block for
-each key head. Worker `w` starts at piece `w`, and its later pieces follow as a linked list.
+each as long as its keys and a fixed overhead, and that line is cut into an equal share for each worker, which is
+one block for each key head. Worker `w` starts at piece `w`, and its later pieces follow as a linked list.
 
 Each block of this kernel goes through all sequences, and writes only its own worker's pieces and its own chunks, so no
 block waits for another.

@@ -30,7 +30,7 @@ def kvcache(problem: CacheProblem, out: Tensor, lse: Tensor) -> None:
 def decoder(problem: CacheProblem) -> Decoder:
     """Up to 64 rows, a block has four warps and shares them out by each piece's own rows."""
     rows = 64 if problem.packed else power_of_two(problem.q.shape[1] * problem.group, 16, extension().MAX_ROWS)
-    return Decoder(rows, 2, partial(_decode, rows))
+    return Decoder(rows, partial(_decode, rows))
 
 
 def _decode(rows: int, problem: CacheProblem, tensors: Tensors, division: Division) -> None:

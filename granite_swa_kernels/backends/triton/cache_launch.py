@@ -33,7 +33,7 @@ def decoder(problem: CacheProblem) -> Decoder:
     if rows > tiles.ROWS * sequences:
         small = chunk.ROWS > 2 * tiles.ROWS and (problem.packed or rows <= 2 * tiles.ROWS)
         tiles = tiles._replace(ROWS=2 * tiles.ROWS) if small else chunk
-    return Decoder(tiles.ROWS, 2, partial(_decode, tiles))
+    return Decoder(tiles.ROWS, partial(_decode, tiles))
 
 
 def prefiller(problem: CacheProblem) -> Prefiller:

@@ -55,9 +55,8 @@ def forward(
             keys = load_cached(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM)
         x, _slope = scores(q_tile, widen(keys.k, q_tile.dtype, HAS_FP8), scoring, PRECISION)  # [ROWS, KEYS]
         x = apply_mask(x, batching, sizes, sequence, rows.begin, rows.end, rows.token, first, keys.column)
-        state = accumulate(
-            state, x, widen(keys.v, q_tile.dtype, HAS_FP8), scoring, rows, first + keys.column, PRECISION
-        )
+        v_tile = widen(keys.v, q_tile.dtype, HAS_FP8)
+        state = accumulate(state, x, v_tile, scoring, rows, first + keys.column, PRECISION)
     factor, row_lse = finish(state.row_max, state.row_sum, poisoned(load_sinks(sinks, rows.head), batching, sequence))
     if v_scale is not None:
         factor *= scale_of(v_scale, sequence.batch, rows.kv_head)
