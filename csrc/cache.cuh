@@ -122,6 +122,7 @@ __device__ void append(const Params& p, KVSequence kv, int part, int parts) {
 // One block for each tile of new tokens and each key head.
 template <class T, class C>
 __global__ void append_apart(const __grid_constant__ Params p) {
+  ptx::await_earlier_kernels();
   const Piece piece = find_piece(p, int(blockIdx.x) / p.heads);
   if (row_count(p, piece) > 0) append<T, C>(p, KVSequence(p, piece), piece.tile, tile_count(p, piece));
 }

@@ -111,6 +111,7 @@ __device__ void merge(const Params& p, Query query, int slot, int count, int row
 // Without the launch bounds, ptxas saves registers by waiting for each load in turn.
 template <class T>
 __global__ void __launch_bounds__(32 * kCombineWarps, 1) combine(const __grid_constant__ Params p) {
+  ptx::await_earlier_kernels();
   const int block = blockIdx.x;
   if (!p.pieces) {
     const int batch = block / p.q_len / p.group / p.heads;

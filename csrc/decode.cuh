@@ -159,6 +159,7 @@ __device__ void attend(const Params& p, const Piece& piece, Shared<C, kDim>& sha
 template <class T, class C, int kDim>
 __global__ void __launch_bounds__(32 * kMaxWarps) decode(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) unsigned char memory[];
+  ptx::await_earlier_kernels();
   const int index = int(blockIdx.x) / p.heads;
   for (Piece piece = p.pieces ? p.pieces[index] : find_piece(p, index);; piece = p.pieces[piece.following]) {
     if (row_count(p, piece) > 0) attend<T>(p, piece, *reinterpret_cast<Shared<C, kDim>*>(memory));

@@ -11,6 +11,14 @@ namespace granite_swa::ptx {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// From sm_90: lets the next kernel start, and waits for those before. It comes first in every kernel; see dependent.py.
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Starts a 16-byte copy to shared memory. If not `wanted`, it reads nothing and writes zeros.
 __device__ inline void copy_async(void* to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),

@@ -136,6 +136,13 @@ LAYOUTS = {
 }
 
 
+def assert_every_warp_waits(launch):
+    """For a dependent launch in the simulator."""
+    warps = math.prod(launch.grid) * math.prod(launch.block) // 32
+    assert (launch.dependent, launch.by("opcode")["griddepcontrol.wait"]) == (True, warps), launch.name
+    assert "ld.global.nc" not in launch.ptx  # ptxas may move such a load above the wait
+
+
 def assert_identical(results, expected):
     assert results.keys() == expected.keys()
     for name, result in results.items():

@@ -3,6 +3,7 @@
 import math
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from granite_swa_kernels import attention, attention_with_kvcache
 from tests import simulated_extension
 from tests.caches import cache_call
+from tests.support import assert_every_warp_waits
 
 SMS = 132
 
@@ -36,6 +38,23 @@ def test_a_full_layer_keeps_every_sm_busy(cache_backend, simulate):
     main, _ = launches(simulate, cache_backend, [20_000])
     assert main.grid[0] * main.grid[1] >= SMS
     assert main.unique_read_bytes <= 1.05 * 2048 * 20_000
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_from_sm_90_the_kernels_start_early_and_touch_nothing_before_they_wait(arch, cache_backend, simulate):
+    call = cache_call("cpu", torch.bfloat16, [300], 2, ring=True, window=128, slots=128, num_splits=2)
+    # The extension asks once in each thread what the device runs.
+    with simulate(arch) as simulator, ThreadPoolExecutor(1) as thread:
+        thread.submit(call.verify, cache_backend).result()
+        simulator.until_wait = arch == "sm_90"
+        thread.submit(call.run, cache_backend).result()
+    assert len(simulator.launches) == 6  # twice the attention, the merge and the append
+    for whole, early in zip(simulator.launches[:3], simulator.launches[3:], strict=True):
+        if arch == "sm_90":
+            assert_every_warp_waits(whole)
+            assert (early.read_bytes, early.written_bytes, early.atomic_bytes) == (0, 0, 0)
+        else:
+            assert not whole.dependent
 
 
 def on_shared_pages(lengths, queries, packed, **options):

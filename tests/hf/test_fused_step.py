@@ -142,6 +142,7 @@ def test_six_launches_a_layer_move_the_weights_and_the_visible_cache(as_on_a_gpu
         fused.forward()
 
     assert len(kernels.launches) <= 6 * 2 + 1
+    assert all(launch.dependent for launch in kernels.launches)
     weights = {x.data_ptr(): x.nbytes for name, x in ours.named_parameters() if "embed" not in name}
     least = sum(weights.values()) + (length + 128) * 2 * 2 * 128 * 2
     assert least <= sum(x.unique_read_bytes + x.unique_written_bytes for x in kernels.launches) <= 1.03 * least

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from granite_swa_kernels.backends import registry
 from granite_swa_kernels.backends.problem import ProjectionProblem
 from granite_swa_kernels.ops.projection import PROJECT, project
-from tests.support import poisoned_allocations
+from tests.support import assert_every_warp_waits, poisoned_allocations
 
 MATRICES = "weight", "gate", "k_weight", "v_weight"
 # The 2b model's widths, with fewer rows, and the pairs of rows and the warps that were timed.
@@ -104,8 +104,7 @@ def test_before_it_waits_it_reads_only_weights_and_stores_nothing(name, simulato
     whole, early = simulator.launches
     weights = sum(x.nbytes for x in map(a._asdict().get, MATRICES) if x is not None)
     assert (early.unique_read_bytes, early.written_bytes, early.atomic_bytes) == (weights, 0, 0)
-    assert whole.by("opcode")["griddepcontrol.wait"] == whole.grid[0] * whole.block[0] // 32
-    assert ".nc" not in whole.ptx  # ptxas may move such a load above the wait
+    assert_every_warp_waits(whole)
 
 
 @pytest.mark.parametrize(("arch", "early"), [("sm_80", True), ("sm_90", False)])
@@ -114,7 +113,7 @@ def test_it_starts_early_only_if_asked_and_from_sm_90(arch, early, simulator):
 
     with ptxsim.device(arch) as other:
         verify(problem("cpu", torch.bfloat16, **OTHERS["odd-head"])._replace(early=early))
-    assert "griddepcontrol" not in other.launches[0].ptx
+    assert ("griddepcontrol" in other.launches[0].ptx, other.launches[0].dependent) == (False, False)
 
 
 def test_what_the_kernel_refuses_auto_runs(auto_as_on_a_gpu, device, half):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import device, tables
-from ..common import decoding
+from ..common import decoding, dependent
 from ..common.arguments import contiguous, matrix_strides, view
 from ..common.decoding import Append, Decoder, Division, Prefiller, Tensors
 from ..common.launching import launch
@@ -50,25 +50,26 @@ def _decode(tiles: Tiles, problem: CacheProblem, tensors: Tensors, division: Div
     page = None if problem.block_table is None else page_size
     cache = *decoding.requests(problem), k, v, problem.block_table, heads, pages, dim, v_dim, page
     partials = tensors.lse if division.partials is None else division.partials
+    early = dependent.options()
     if division.tiles:
         mask = (None, 0) if key_mask is None else (contiguous(key_mask).view(torch.uint8), key_mask.shape[1])
         operands = division.pieces, tensors.q, tensors.out, tensors.lse, partials, sinks, *mask, scoring(problem)
         numbers = problem.right, int(division.append != Append.APART)
         constants = problem.group, _has_fp8(problem), precision(problem.q)
         blocks = division.tiles * heads, division.splits
-        launch(decode, blocks, *cache, *operands, *numbers, *constants, **_keywords(problem, tiles))
+        launch(decode, blocks, *cache, *operands, *numbers, *constants, **_keywords(problem, tiles), **early)
     if division.partials is not None:
         results = partials, tensors.out, tensors.lse, sinks, division.pieces
         tokens = problem.q.shape[-3]
         sizes = division.splits, heads, tokens, v_dim, problem.group
         if division.pieces is None:
-            launch(combine, tensors.lse.numel(), *results, *sizes, None, None, 32)
+            launch(combine, tensors.lse.numel(), *results, *sizes, None, None, 32, **early)
         else:  # most tiles have two or three parts, and all these small blocks should be resident at once
             mean = tokens // (problem.batch + 1) + 1 if problem.packed else tokens
             blocks = division.tiles * heads, each_call(min, tiles.ROWS, mean * problem.group)
-            launch(combine, blocks, *results, *sizes, tiles.ROWS, problem.packed, 16, num_warps=1)
+            launch(combine, blocks, *results, *sizes, tiles.ROWS, problem.packed, 16, num_warps=1, **early)
     if division.append_tiles:
-        launch(append_apart, division.append_tiles * heads, *cache)
+        launch(append_apart, division.append_tiles * heads, *cache, **early)
 
 
 def _prefill(tiles: Tiles, problem: CacheProblem, tensors: Tensors, chunks: Tensor, count: int) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common import decoding, pieces
+from ..common import decoding, dependent, pieces
 from ..common.arguments import View
 from ..common.pieces import BAD, UNBOUNDED, Piece, Requests
 from ..common.softmax import HIDDEN, NO_MAX, finish, load_sinks
@@ -179,7 +179,9 @@ def decode(
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    dependent.wait(EARLY)
     requests = Requests(lengths, length_stride, cu_q, batch, q_len, new_len, capacity, limit, left)
     sizes = Sizes(batch, heads, q_len, capacity, -left, right + 1)
     cache, tensors = (k, v, table, pages, appends), (q, out, lse, partials, sinks, key_mask, mask_len)
@@ -217,8 +219,10 @@ def append_apart(
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Its tiles are of the new tokens, which stand in for the queries."""
+    dependent.wait(EARLY)
     requests = Requests(lengths, length_stride, cu_q, batch, new_len, new_len, capacity, limit, left)
     request, tile = pieces.find(requests, tl.program_id(0) // heads, tl.num_programs(0) // heads, 1, APPEND_TOKENS)
     tiles = tl.cdiv(request.q_end - request.q_begin, APPEND_TOKENS)
@@ -272,8 +276,10 @@ def combine(
     ROWS: tl.constexpr,
     PACKED: tl.constexpr,
     PARTS: tl.constexpr,  # at a time
+    EARLY: tl.constexpr,
 ) -> None:
     """A block for each element of the LSE or, with a list, for some rows of a tile that a worker's first piece ends."""
+    dependent.wait(EARLY)
     results = partials, out, lse, sinks, heads * GROUP, q_len
     if listed is None:
         index = tl.program_id(0).to(tl.int64)

@@ -48,7 +48,7 @@ class Launch:
 
     def __init__(self, kernel, grid, block, shared_bytes, ctas_per_sm, report, seconds) -> None:
         self.name, self.ptx = kernel.name, kernel.module.ptx
-        self.grid, self.block = grid, block
+        self.grid, self.block, self.dependent = grid, block, False
         self.registers, self.spills = kernel.registers, kernel.spills
         self.shared_bytes, self.ctas_per_sm = shared_bytes, ctas_per_sm
         self.simulation_seconds = seconds

@@ -80,7 +80,7 @@ class Runtime:
     def _shared_limit(self, fatbin: int, name: int) -> int:
         return _allowed_shared.get((fatbin, name), SHARED_WITHOUT_OPT_IN - self._load(fatbin, name)[0].static_shared)
 
-    def launch(self, fatbin, name, args, shared, cooperative, cluster, *sizes) -> None:
+    def launch(self, fatbin, name, args, shared, cooperative, cluster, dependent, *sizes) -> None:
         kernel, _ = self._load(fatbin, name)
         if cluster > 1:
             raise Unsupported(f"{kernel.name}: thread-block clusters are not supported")
@@ -100,6 +100,7 @@ class Runtime:
             if any(begin <= word <= end for word in words)
         }
         self.sim.launch(kernel, sizes[:3], sizes[3:], shared, params, passed, cooperative)
+        self.sim.launches[-1].dependent = bool(dependent)
 
     def allow_shared(self, fatbin, name, size) -> None:
         kernel, limit = self._load(fatbin, name)[0], self.sim.target.shared_per_cta
