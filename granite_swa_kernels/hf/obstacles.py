@@ -27,8 +27,8 @@ _KNOWN_CODE = (
 )
 # These do nothing in such a step. transformers leaves the first on a model that was ever asked for hidden states.
 _IDLE_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils", f"{__package__}.models")
-_KNOWN_INPUTS = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_keep", "inputs_embeds"}
-_KNOWN_INPUTS |= {"next_sequence_length"}
+_KNOWN_INPUTS = {CACHE, "attention_mask", "position_ids", "inputs_embeds"}
+_KNOWN_OPTIONS = {"use_cache", "logits_to_keep", "next_sequence_length"}
 _CACHE_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer, GrowingLayer, RingLayer}
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
@@ -55,7 +55,7 @@ def of_call(model: Any, inputs: dict[str, Any]) -> Iterator[str]:
     for name in _OUTPUTS:
         if inputs.get(name) or getattr(model.config, name, False):
             yield f"{name} is set"
-    for name in inputs.keys() - _KNOWN_INPUTS - set(_OUTPUTS):
+    for name in inputs.keys() - _KNOWN_INPUTS - _KNOWN_OPTIONS - set(_OUTPUTS):
         if inputs[name] is not None:
             yield f"the call has {name}"
     cache = inputs.get(CACHE)

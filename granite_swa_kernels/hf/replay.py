@@ -68,17 +68,17 @@ class Replay:
                 self.stop("the cache was read or changed", self._longer_pause() if self._step.room else 0)
             elif not replays and self._snapshot.changed():
                 self.stop(_CHANGED, self._longer_pause())
-        if self._step is None:
-            self._prepare(ids, inputs)
-        if (current := self._step) is None:
-            return None
         try:
+            if self._step is None:
+                self._prepare(ids, inputs)
+            if (current := self._step) is None:
+                return None
             current.token.copy_(ids[:, -1:])
             logits = current.forward() if self._graph is None else self._graph(current.forward)
         except Exception as error:
             self._fail(error)
             return None
-        # A replay runs no Python, and the snapshot keeps what it reads alive. So this waits until the device is busy.
+        # A replay runs no Python, and the snapshot keeps what it reads alive. So it can start before this check.
         if replays and self._snapshot.changed():
             self.stop(_CHANGED, self._longer_pause())
             return None

@@ -24,7 +24,7 @@ class _SameTensor:
 
 
 class Snapshot:
-    """Copies of the attributes of all modules and their configs, which `==` compares without running Python."""
+    """Copies of the attributes of all modules and their configs, which one `==` compares."""
 
     def __init__(self, model: nn.Module, modules: list[nn.Module]) -> None:
         self._model, self._modules = model, [module for module in modules if module is not model]
@@ -45,7 +45,7 @@ class Snapshot:
         return not same or self._classes != list(map(type, self._modules))
 
     def _rest(self) -> list[Any]:
-        """`replay.py` sets that one attribute, in any thread."""
+        """`loop.py` sets that one attribute, in any thread."""
         own = {**vars(self._model), "_compiled_call_impl": None}
         hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
         modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
@@ -61,9 +61,9 @@ class Snapshot:
     def _copy(self, x: Any) -> Any:
         kind = type(x)
         if kind in _CONTAINERS:
-            if kind is list:
-                return list(map(self._copy, x))
-            return set(x) if kind is set else {key: self._copy(value) for key, value in x.items()} if x else {}
+            if isinstance(x, dict):
+                return {key: self._copy(value) for key, value in x.items()} if x else {}
+            return set(x) if kind is set else list(map(self._copy, x))
         if kind is Tensor or kind is nn.Parameter:
             return _SameTensor(x)
         if isinstance(x, PreTrainedConfig):

@@ -107,6 +107,13 @@ def test_anything_else_keeps_its_modules(make, graphs, monkeypatch):
     assert hf.decode_path(model) == REPLAYED
 
 
+def test_a_model_with_ligers_modules_is_fused(graphs):
+    pytest.importorskip("liger_kernel")
+    ours, stock = rounded(torch.bfloat16)
+    assert_within_twice_stocks_error(generate(hf.enable(ours, liger=True), tokens(1)), stock)
+    assert hf.decode_path(ours) == FUSED
+
+
 def test_a_larger_batch_keeps_its_modules(graphs):
     generate(model := rounded(torch.bfloat16)[0])
     assert hf.decode_path(model) == REPLAYED

@@ -164,6 +164,15 @@ def test_lora(options, graphs):
     assert (graphs.replay, hf.decode_path(ours)) == (REPLAYS, REPLAYED)
 
 
+def test_trained_sinks_go_with_their_adapter(graphs):
+    ours, stock = twins()
+    adapted = hf.train_sinks(with_lora(ours))
+    _layer(adapted).self_attn.sinks.data += 2
+    with adapted.disable_adapter():
+        compare(adapted, stock)
+    assert graphs.replay == REPLAYS
+
+
 def _layer(model):
     return model.get_decoder().layers[1]
 
@@ -257,6 +266,7 @@ OBSTACLES = {  # what the reason says, and the model's config, what is done to t
     "output_attentions": {"output_attentions": True},
     "not a DynamicCache": {"cache_implementation": "static"},
     "assisted": {"prompt_lookup_num_tokens": 2, "ids": tokens(1)},
+    "has is_causal": {"is_causal": True},
     "no step on a cache": {"use_cache": False},
     "too few steps": {"max_new_tokens": replay.PAUSE + replay.PAYBACK},
     "changes its frequencies": {},
@@ -275,6 +285,15 @@ def test_what_a_graph_would_skip_runs_as_without_one(reason, graphs):
         assert len(actual[reason.removeprefix("output_")]) == NEW
         compare(ours, stock)  # transformers has left its hooks on the model
         assert graphs.replay == REPLAYS
+
+
+def test_a_model_that_cannot_be_compared_runs_as_without_a_graph(graphs):
+    ours, stock = twins()
+    ours.notes = []
+    ours.notes.append(ours.notes)
+    with pytest.warns(UserWarning, match="RecursionError"):
+        compare(ours, stock)
+    assert graphs.capture_end == 0
 
 
 def test_hooks_and_modes_see_every_step(graphs):
