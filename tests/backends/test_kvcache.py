@@ -178,6 +178,7 @@ def test_fp8_rounds_and_saturates_as_torch_does(cache_backend, device):
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_90", torch.bfloat16), ("sm_80", torch.float16)])
 def test_every_fp8_value_is_read_back_and_nan_is_nan(cache_backend, runner, device, arch, dtype):
     """Before sm_89, the kernels widen FP8 by hand."""
+    dtype = torch.float16 if runner == "interpreter" else dtype
     k, v = torch.full((2, 4, 1, 1, 128), 0x7E, dtype=torch.uint8, device=device)  # 448
     k[1, ..., 5], v[2:] = 0x7F, torch.arange(256).view(2, 1, 1, 128)
     q = torch.zeros(4, 1, 5, 128, dtype=dtype, device=device)

@@ -86,8 +86,7 @@ def _scales(problem: CacheProblem) -> list[Scale | None]:
 
 
 def _has_fp8(problem: CacheProblem) -> bool:
-    """The interpreter runs no PTX."""
-    return problem.quantised and device.current().capability not in range(80, 89)
+    return problem.quantised and device.current().capability >= 89
 
 
 def _keywords(problem: CacheProblem, tiles: Tiles) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from .tiles import Keys, Place, Rows, Scoring, at_run, load, place, store
 
 NEW_KEYS = tl.constexpr(16)  # new tokens in a tile
 FP8_MAX = tl.constexpr(448.0)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _WIDEN = tl.constexpr(
     "{ .reg .b32 w, x, y, big, zero, bias; mov.b32 w, $2; mov.b32 big, 0x78807880; mov.b32 zero, 0;"
     + " mov.b32 bias, 0x5c005c00;"
@@ -159,7 +160,9 @@ def _to_fp8(x: tl.tensor) -> tl.tensor:
 def widen(x: tl.tensor, dtype: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
     """A cache's tile in the dtype of `operand`'s q. csrc/cache.cuh explains the way without FP8 instructions."""
     if x.dtype == tl.uint8:
-        if HAS_FP8:
+        if _INTERPRETED:  # which runs no PTX, and reads NaN as 480
+            x = tl.where(x & 0x7F == 0x7F, float("nan"), x.to(tl.float8e4nv, bitcast=True).to(tl.float32)).to(dtype)
+        elif HAS_FP8:
             x = x.to(tl.float8e4nv, bitcast=True).to(dtype)
         else:
             x = tl.inline_asm_elementwise(_WIDEN, "=r,=r,r", [x], tl.float16, True, 4).to(dtype)
