@@ -4,6 +4,7 @@ import functools
 import math
 import types
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -77,7 +78,7 @@ def test_no_kernel_is_left_to_compile_after_the_first_step(heads, target, sm_cou
 
     def name(kernel, *args, **options):
         warmup(kernel, *args, **options)
-        return types.SimpleNamespace(run=lambda *_: None, function=0, packed_metadata=0)
+        return mock.MagicMock(run=lambda *_: None, function=0, packed_metadata=0)
 
     monkeypatch.setattr(triton.JITFunction, "warmup", name)
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda fn, key, **_: named.add((fn.name, key)) or True)
