@@ -9,6 +9,8 @@ Those who come later have nothing to do. No block waits for more than a few poll
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .compat import barrier
+
 PATIENCE = gl.constexpr(10)  # polls without an arrival, each a round trip to L2
 
 
@@ -24,6 +26,7 @@ def _roll_call(word: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
         wanted = gl.where(polls < PATIENCE, state, state + (sharing << 16))
         found = gl.atomic_cas(word, state, wanted, sem="relaxed")
         state, polls = gl.where(found == state, wanted, found), gl.where(found == state, polls + 1, 0)
+    barrier()  # Triton 3.6 reuses the word that passed `state` to all warps, for `warp_specialize`, without one
     return place, gl.where(state >> 16 == 0, blocks, state >> 16)
 
 
