@@ -93,12 +93,12 @@ class GrowingLayer(DynamicLayer, InPlaceLayer, metaclass=_Exportable):
     def slots(self, k: Tensor, v: Tensor) -> Slots | None:
         return None if torch.compiler.is_compiling() or k.dtype != v.dtype else self.reserve(k.shape[1], k.dtype)
 
-    def reserve(self, tokens: int, dtype: torch.dtype | None = None) -> Slots | None:
+    def reserve(self, tokens: int, dtype: torch.dtype) -> Slots | None:
         """Slots with room for so many more tokens, if the layer can take that form and has that dtype."""
         slots = self._slots
-        if slots is not None and self._can_write(slots, tokens) and dtype in (None, slots.keys.dtype):
+        if slots is not None and self._can_write(slots, tokens) and dtype == slots.keys.dtype:
             return slots
-        if not self.is_initialized or not self._can_enter_slots() or dtype not in (None, self._keys.dtype):
+        if not self.is_initialized or not self._can_enter_slots() or dtype != self._keys.dtype:
             return None
         length = self.get_seq_length()
         self._slots = Slots(self._spread(self._keys, tokens), self._spread(self._values, tokens), length)
@@ -163,7 +163,7 @@ class RingLayer(GrowingLayer, DynamicSlidingWindowLayer):
             self.keys, self.values = self.keys.clone(), self.values.clone()
         return states
 
-    def reserve(self, tokens: int, dtype: torch.dtype | None = None) -> Slots | None:
+    def reserve(self, tokens: int, dtype: torch.dtype) -> Slots | None:
         return None if self.record_past else super().reserve(tokens, dtype)
 
     def advance(self, tokens: int) -> None:

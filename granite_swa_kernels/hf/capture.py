@@ -5,38 +5,42 @@
 
 import functools
 import gc
+import sys
 import threading
+import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, cuda
 
-LANES = 15  # graphs that may live at once on a device. Each takes two of torch's 32 streams of high priority.
-PATIENCE, ATTEMPTS = 0.02, 3  # how many seconds, and how often, a capture waits for a thread that samples
+LANES = 16  # graphs that may live at once on a device. Each takes one of torch's 32 streams of high priority.
+PATIENCE = 0.05  # the seconds that a capture waits for threads that sample: two steps without a graph
 # There a capture marks the default generator, and a draw in any other thread raises. After a failure the mark stays.
 MARKS_GENERATOR = torch.__version__ < "2.14"
 
 _lock = threading.Lock()  # torch allows one capture at a time
-_samplers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_drawing: dict[int, tuple[int, int]] = {}  # the thread and the frame of each `Sampler` that is not resting
 _abandoned: list[Any] = []  # after a failed capture, torch 2.11's host allocator still points to the graph
 
 
 class _Lane:
-    """The streams and the memory pool of one graph at a time.
+    """The stream and the memory pool of one graph at a time.
 
-    cuBLAS keeps a workspace for each stream, and torch frees it with any graph of that stream. Since the warm-up has
-    another stream, the capture takes its workspace from the pool, where nothing else can reuse or release it.
+    cuBLAS keeps a workspace for each stream, and torch frees it with any graph of that stream. Since this one only
+    captures, its workspace comes from the pool, where nothing else can reuse or release it.
     """
 
     def __init__(self, device: torch.device) -> None:
         # torch hands out the same few streams to all, and another thread's work on this one would be captured.
-        self.warm, self.capturing = (cuda.Stream(device, priority=-1) for _ in range(2))
-        self.replaying = self.warm
+        self.capturing = self.replaying = cuda.Stream(device, priority=-1)
         # The last graph keeps the pool for the next, or each call would reserve a new one. It goes with its model.
         self.last: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.batch = 0  # of the pool's first graph
 
 
 @functools.cache
@@ -45,16 +49,16 @@ def _idle(device: torch.device) -> list[_Lane]:
 
 
 class Graph:
-    """The first call runs a function of no arguments, the second captures it, and all from there on replay it.
+    """The first call runs a function of no arguments, so that its kernels compile. The second captures it.
 
+    If other threads are in the way, the fourth call tries again, then the eighth, and so on. All from there on replay.
     The caller passes the same function each time, and keeps alive all that it reads and writes.
     """
 
-    def __init__(self, device: torch.device, owner: object) -> None:
-        self._device, self._owner = device, weakref.ref(owner)
-        self._lane: _Lane | None = None
+    def __init__(self, device: torch.device, owner: object, batch: int) -> None:
+        self._device, self._owner, self._batch = device, weakref.ref(owner), batch
         self._graph: Any = None
-        self._attempts = ATTEMPTS
+        self._calls = 0
 
     @property
     def captured(self) -> bool:
@@ -62,73 +66,72 @@ class Graph:
 
     def __call__(self, function: Callable[[], Tensor]) -> Tensor:
         if self._graph is None:
-            if self._lane is None:
-                return self._warm_up(function)
-            self._attempts -= 1
-            if self._attempts < 0 or not self._capture(function, self._lane):
-                return function()
+            self._calls += 1
+            if self._calls > 1 and self._calls.bit_count() == 1:
+                with _lock, cuda.device(self._device):  # `cuda.stream` alone would start a context on the current GPU
+                    if (idle := _idle(self._device)) and _samplers_rest():
+                        weakref.finalize(self, idle.append, lane := idle.pop())
+                        self._capture(function, lane)
+        if self._graph is None:
+            return function()
         self._graph.replay()
         return self._result.clone()
 
-    def _warm_up(self, function: Callable[[], Tensor]) -> Tensor:
-        """Every kernel compiles and every plan is made now."""
-        with _lock:
-            idle = _idle(self._device)
-            lane = self._lane = idle.pop() if idle else None
-        if lane is None:
-            return function()
-        weakref.finalize(self, idle.append, lane)
-        lane.replaying.synchronize()  # the last graph is done with the pool
-        current = lane.replaying = cuda.current_stream(self._device)
-        lane.warm.wait_stream(current)
+    def _capture(self, function: Callable[[], Tensor], lane: _Lane) -> None:
+        current = cuda.current_stream()
+        current.wait_stream(lane.replaying)  # for the last graph to be done with the pool
+        lane.replaying, last = current, next(iter(lane.last.values()), None)
+        if last is not None and self._batch <= lane.batch:
+            pool = last.pool()
+        else:
+            pool, lane.batch = cuda.graph_pool_handle(), self._batch
+            if last is not None:  # its pool's blocks are too small, and it would keep them for good
+                last.reset()
+        graph = cuda.CUDAGraph()
         try:
-            with cuda.stream(lane.warm):
-                return function()
-        finally:
-            current.wait_stream(lane.warm)
-
-    def _capture(self, function: Callable[[], Tensor], lane: _Lane) -> bool:
-        with _lock, ExitStack() as beginning:
-            if MARKS_GENERATOR:
-                if not all(beginning.enter_context(_held(sampler)) for sampler in list(_samplers)):
-                    return False
-                beginning.enter_context(_spare_generator(self._device))
-            last, graph = next(iter(lane.last.values()), None), cuda.CUDAGraph()
-            pool = cuda.graph_pool_handle() if last is None else last.pool()
-            try:
-                with _undisturbed(), cuda.stream(lane.capturing):
-                    try:
+            with _undisturbed(), cuda.stream(lane.capturing):
+                try:
+                    with _spare_generator(self._device) if MARKS_GENERATOR else nullcontext():
                         graph.capture_begin(pool, capture_error_mode="thread_local")
-                        beginning.close()
-                        self._result = function()
-                    finally:
-                        if cuda.is_current_stream_capturing():
-                            graph.capture_end()
-            except BaseException:
-                lane.last.clear()
-                _abandon(graph, pool, self._device)
-                raise
-            self._graph, lane.last = graph, weakref.WeakKeyDictionary({self._owner(): graph})
-            return True
+                    self._result = function()
+                finally:
+                    if cuda.is_current_stream_capturing():
+                        graph.capture_end()
+        except BaseException:
+            lane.last.clear()
+            _abandon(graph, pool, self._device)
+            raise
+        self._graph, lane.last = graph, weakref.WeakKeyDictionary({self._owner(): graph})
 
 
-def sampler() -> Any:
-    """A held lock, for a thread that draws random numbers. A capture begins only while the thread lets go of it."""
-    lock = threading.RLock()
-    lock.acquire()
-    with _lock:
-        _samplers.add(lock)
-    return lock
+class Sampler:
+    """Says that this thread may draw random numbers while `frame` runs. A capture begins only while it rests."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._place = threading.get_ident(), id(frame)
+        self.resume()
+
+    def resume(self) -> None:
+        with _lock:
+            _drawing[id(self)] = self._place
+
+    def rest(self) -> None:
+        _drawing.pop(id(self), None)
+
+    __del__ = rest
 
 
-@contextmanager
-def _held(lock: Any) -> Iterator[bool]:
-    held = lock.acquire(timeout=PATIENCE)
-    try:
-        yield held
-    finally:
-        if held:
-            lock.release()
+def _samplers_rest() -> bool:
+    """Waits for those of other threads. A traceback keeps the sampler of a call that raised, so the stacks decide."""
+    end = time.monotonic() + PATIENCE
+    while places := set(_drawing.values()):
+        tops = {thread: top for thread, top in sys._current_frames().items() if thread != threading.get_ident()}
+        if places.isdisjoint((thread, id(x)) for thread, top in tops.items() for x, _ in traceback.walk_stack(top)):
+            break
+        if time.monotonic() > end:
+            return False
+        time.sleep(0.001)
+    return True
 
 
 @contextmanager
@@ -161,6 +164,6 @@ def _abandon(graph: Any, pool: Any, device: torch.device) -> None:
     _abandoned.append(graph)
     graph.reset()
     # torch 2.11 raises before it tells the allocator that the capture is over. Where it has told it, this raises.
+    # The pool then stays, since the stream's cuBLAS workspace may be in it and later graphs would point there.
     with suppress(RuntimeError):
         cuda.memory._cuda_endAllocateToPool(device.index, pool)
-        cuda.memory._cuda_releasePool(device.index, pool)

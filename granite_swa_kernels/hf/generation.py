@@ -1,5 +1,6 @@
 """Gives the caches that one model makes for itself the layers of `cache.py`, and each call of `generate` a `Replay`."""
 
+import sys
 from typing import Any
 
 import torch
@@ -44,7 +45,11 @@ class PrepareCache(Override):
         elif rolls_back or type(vars(model).get(PrepareInputs.name)) is not PrepareInputs:
             replay.note(model, "decoding is assisted, or the model prepares its own inputs")
         elif not torch.compiler.is_compiling():
-            model_kwargs[REPLAY] = replay.Replay(model, generation_config)
+            call = sys._getframe(1)  # of `generate`
+            if call.f_locals.get("custom_generate") is None:
+                model_kwargs[REPLAY] = replay.Replay(model, generation_config, call)
+            else:  # it may copy its keywords, or hand them to another call
+                replay.note(model, "the loop is the caller's own")
         return result
 
 

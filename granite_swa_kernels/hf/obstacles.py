@@ -31,6 +31,9 @@ _KNOWN_INPUTS = {CACHE, "attention_mask", "position_ids", "inputs_embeds"}
 _KNOWN_OPTIONS = {"use_cache", "logits_to_keep", "next_sequence_length"}
 _CACHE_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer, GrowingLayer, RingLayer}
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+# Bytes of experts that `batched_mm` may copy in a layer. A graph's pool would keep them until the model is freed, and
+# moving more takes a GPU longer than Python takes to launch the layer.
+MOST_COPIED = 2**30
 
 
 def of_device(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
@@ -96,20 +99,22 @@ def _of_module(module: Any, own: dict[str, Any], device: torch.device, batch: in
         return "changes its frequencies with the length"
     if own.get("lora_variant") and any(not type(x).__name__.startswith("Dora") for x in own["lora_variant"].values()):
         return "is a variant of LoRA other than DoRA"
-    if "has_gate" in own and _reads_the_device(module, device, batch):
-        return "reads its routing from the device"
-    return None
+    return _of_experts(module, device, batch) if "has_gate" in own else None
 
 
-def _reads_the_device(experts: Any, device: torch.device, batch: int) -> bool:
+def _of_experts(experts: Any, device: torch.device, batch: int) -> str | None:
     """torch's grouped product has a kernel only for bfloat16 on sm_90 and sm_100. Elsewhere it loops on the host."""
-    name = experts.config._experts_implementation
+    name, chosen = experts.config._experts_implementation, experts.config.num_experts_per_tok
     if name == "auto":  # it goes by shapes
-        routing = torch.empty(batch, experts.config.num_experts_per_tok, device="meta")
+        routing = torch.empty(batch, chosen, device="meta")
         name = moe.get_best_experts_implementation(experts, routing, routing)
-    if name == "grouped_mm" and device.type == "cuda" and experts.down_proj.dtype == torch.bfloat16:
-        return torch.cuda.get_device_capability(device)[0] not in (9, 10)
-    return bool(name != "batched_mm")
+    if name == "batched_mm":
+        copied = batch * chosen * sum(x.nbytes for x in experts.parameters()) // experts.num_experts
+        return "copies too many experts" if copied > MOST_COPIED else None
+    grouped = name == "grouped_mm" and device.type == "cuda" and experts.down_proj.dtype == torch.bfloat16
+    if grouped and torch.cuda.get_device_capability(device)[0] in (9, 10):
+        return None
+    return "reads its routing from the device"
 
 
 @functools.lru_cache(maxsize=256)

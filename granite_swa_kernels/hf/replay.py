@@ -4,6 +4,7 @@ import itertools
 import math
 import warnings
 import weakref
+from types import FrameType
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ _failures: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary
 def decode_path(model: nn.Module) -> str:
     """How the model's latest `generate` ran its last decode step and, if that was not replayed, why."""
     parts = (part for part in model.modules() if isinstance(part, PreTrainedModel))
-    return next((_paths[part] for part in parts if part in _paths), "not replayed: no enabled model has generated")
+    return next((_paths[part] for part in parts if part in _paths), "not replayed: no model that replays has generated")
 
 
 def note(model: nn.Module, obstacle: str) -> None:
@@ -36,9 +37,9 @@ def note(model: nn.Module, obstacle: str) -> None:
 class Replay:
     """It lives in the call's `model_kwargs`, so no graph outlasts the call, and threads share none."""
 
-    def __init__(self, model: Any, config: GenerationConfig) -> None:
+    def __init__(self, model: Any, config: GenerationConfig, call: FrameType) -> None:
         self._model, self._max_length = model, config.max_length or math.inf
-        self._sampler = capture.sampler() if config.do_sample else None
+        self._sampler = capture.Sampler(call) if config.do_sample and capture.MARKS_GENERATOR else None
         self._step: step.Step | None = None
         self._graph: capture.Graph | None = None
         self._snapshot: Any = None
@@ -50,11 +51,11 @@ class Replay:
         """The logits after the last of `ids`, which the cache has then taken. None leaves the step to the model."""
         if self._sampler is None:
             return self._run(ids, inputs)
-        self._sampler.release()
+        self._sampler.rest()
         try:
             return self._run(ids, inputs)
         finally:
-            self._sampler.acquire()
+            self._sampler.resume()
 
     def stop(self, obstacle: str, pause: float = math.inf) -> None:
         self._step = self._graph = self._snapshot = None
@@ -115,10 +116,11 @@ class Replay:
         found = itertools.chain(obstacles.of_call(model, inputs), obstacles.of_modules(modules, device, batch))
         if obstacle := next(found, None):
             return self.stop(obstacle)
-        if not step.reserve(in_place(inputs[CACHE]), batch):
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else model.dtype
+        if not step.reserve(in_place(inputs[CACHE]), batch, dtype):
             return self.stop("the cache cannot be appended to in place")
         self._snapshot = Snapshot(model, modules)
         self._step = step.Step(model, inputs, fused)
-        self._graph = capture.Graph(device, model) if pays else None
+        self._graph = capture.Graph(device, model, batch) if pays else None
         _paths[model] = f"{'fused and ' * fused}not replayed: {'no graph yet' if pays else 'too few steps'}"
         return None

@@ -30,10 +30,10 @@ class _HeldLayer(InPlaceLayer):
         """All layers share the length."""
 
 
-def reserve(cache: Any, batch: int) -> bool:
-    """Whether all layers have the same tokens, in slots with room for more."""
+def reserve(cache: Any, batch: int, dtype: torch.dtype) -> bool:
+    """Whether all layers have the same tokens, in slots of that dtype with room for more."""
     room = max(1, min(ROOM, BATCH_ROOM // batch))
-    slots = [layer.reserve(room) for layer in cache.layers]
+    slots = [layer.reserve(room, dtype) for layer in cache.layers]
     return None not in slots and len({(x.length, len(x.keys)) for x in slots}) == 1
 
 

@@ -78,9 +78,6 @@ class Stream:
     def wait_stream(self, other):
         self.waited_for.append(other)
 
-    def synchronize(self):
-        pass
-
 
 class Generator:
     def __init__(self):
@@ -101,11 +98,11 @@ class Generator:
 
 
 class StandInCuda:
-    Stream = Stream
+    Stream, device = Stream, contextlib.nullcontext
 
     def __init__(self):
         self.default_generators, self.default_stream, self.thread = [Generator()], Stream(), threading.local()
-        self.memory = SimpleNamespace(_cuda_endAllocateToPool=self.end_routing, _cuda_releasePool=lambda *_: None)
+        self.memory = SimpleNamespace(_cuda_endAllocateToPool=self.end_routing)
         self.pools, self.routed, self.graphs = itertools.count(), set(), weakref.WeakSet()
         self.used_pools, self.while_beginning = set(), lambda: None
 

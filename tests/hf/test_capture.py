@@ -45,19 +45,24 @@ def test_the_stand_in_shows_a_stale_pointer(cuda, monkeypatch):
         generate(ours, **after(8, lambda: CHANGES["new data"](ours)))
 
 
-def test_the_warm_up_has_a_side_stream_and_the_capture_another(graphs, monkeypatch):
+def test_only_the_capture_has_a_side_stream_and_nothing_waits_for_the_device(graphs, monkeypatch):
     seen, cuda = [], capture.cuda
-    in_each_step(monkeypatch, lambda _: seen.append((cuda.current_stream(), cuda.is_current_stream_capturing())))
+    in_each_step(monkeypatch, lambda _: seen.append((cuda.current_stream() == own, cuda.is_current_stream_capturing())))
     for name in ("synchronize", "empty_cache"):
         monkeypatch.setattr(torch.cuda, name, None)
     monkeypatch.setattr(gc, "collect", None)
     own = cuda.current_stream()
     generate(twins()[0])
     monkeypatch.undo()
-    (warm, first), (capturing, second) = seen
-    assert (len({own, warm, capturing}), first, second, cuda.current_stream(), gc.isenabled()) == (3, 0, 1, own, True)
-    if graphs.cuda is not None:
-        assert (warm.waited_for, own.waited_for) == ([own], [warm])
+    assert (seen, cuda.current_stream(), gc.isenabled()) == ([(True, False), (False, True)], own, True)
+
+
+def test_a_graph_waits_for_the_one_that_had_its_pool(cuda):
+    ours, _ = twins()
+    generate(ours)
+    with cuda.stream(other := cuda.Stream()):
+        generate(ours)
+    assert other.waited_for == [cuda.default_stream]
 
 
 def _out_of_memory(_):
@@ -125,15 +130,32 @@ def test_any_thread_may_draw_while_a_capture_is_under_way(graphs, monkeypatch):
     assert graphs.replay == REPLAYS
 
 
-def test_with_no_free_stream_or_a_sampler_that_never_yields_the_step_runs_uncaptured(cuda, graphs, monkeypatch):
+def test_with_no_free_stream_the_step_runs_uncaptured(cuda, graphs):
     ours, stock = twins()
-    with ThreadPoolExecutor(1) as pool:
-        held = pool.submit(capture.sampler).result()
-        compare(ours, stock)
-        del held
     capture._idle(ours.device).clear()
     compare(ours, stock)
     assert (graphs.capture_end, hf.decode_path(ours)) == (0, "not replayed: no graph yet")
+
+
+def test_a_capture_waits_out_a_thread_that_samples(graphs, monkeypatch):
+    monkeypatch.setattr(capture, "MARKS_GENERATOR", True)
+    monkeypatch.setattr(capture, "PATIENCE", 0)
+    (ours, stock), stuck, free, captures = twins(), threading.Event(), threading.Event(), []
+    with ThreadPoolExecutor(1) as pool:
+        stall = after(1, lambda: (stuck.set(), free.wait(30)))
+        other = pool.submit(generate, ours, do_sample=True, max_new_tokens=2, **stall)
+        assert stuck.wait(30)
+        release = after(15, lambda: (captures.append(graphs.capture_end), free.set(), other.result()))
+        compare(ours, stock, max_new_tokens=24, **release)
+    assert (captures[0], hf.decode_path(ours)) == (0, REPLAYED)
+
+
+def test_the_traceback_of_a_call_that_sampled_holds_up_no_capture(graphs):
+    ours, stock = twins()
+    with ThreadPoolExecutor(1) as pool:
+        error = pool.submit(generate, ours, do_sample=True, **after(1, lambda: 1 / 0)).exception()
+        compare(ours, stock)
+    assert (type(error), graphs.replay) == (ZeroDivisionError, REPLAYS)
 
 
 def test_a_generate_inside_another(graphs):
@@ -158,6 +180,13 @@ def test_calls_share_one_pool_and_everything_goes_with_the_model(cuda):
         gc.enable()
 
 
+def test_a_larger_batch_lets_the_smaller_ones_pool_go(cuda):
+    ours, _ = twins()
+    for batch, pools in ((2, 1), (3, 2), (1, 2), (3, 2)):
+        generate(ours, tokens(batch))
+        assert (len(cuda.graphs), len(cuda.used_pools)) == (1, pools)
+
+
 def test_the_benchmark_times_the_host_and_whole_calls(graphs):
     ours, _ = twins()
     assert min(benchmark.call_milliseconds(ours, 2, 5, 12)) > 0
@@ -178,6 +207,7 @@ def test_gpu_memory_stays_level_between_calls_and_returns_with_the_model(graphs)
         torch.cuda.empty_cache()
         return torch.cuda.memory_allocated()
 
+    gc.collect()  # what earlier tests left
     assert left_by_a_model() == left_by_a_model()  # cuBLAS keeps a workspace for each stream
     assert graphs.replay == 10 * REPLAYS
 
@@ -190,3 +220,10 @@ def test_the_callers_stream_and_freed_cublas_workspaces(graphs):
     with torch.cuda.stream(torch.cuda.Stream()):
         compare(ours, stock, **free)
     assert graphs.replay == REPLAYS
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_model_on_another_gpu(graphs):
+    compare(*(model.to("cuda:1") for model in twins()), tokens().to("cuda:1"), do_sample=True)
+    assert (graphs.replay, torch.cuda.current_device()) == (REPLAYS, 0)

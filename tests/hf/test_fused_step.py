@@ -74,6 +74,19 @@ def test_a_few_tokens_take_no_graph_and_begin_as_a_longer_text_does(graphs):
     assert torch.equal(torch.stack(short.logits), torch.stack(generate(ours, tokens(1)).logits[:6]))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 8])
+def test_the_2b_models_layers_after_a_long_prompt(batch, graphs, monkeypatch):
+    """Only here are the kernels long enough to overlap, the keys split, and the graph replaced as the cache grows."""
+    monkeypatch.setattr(step, "ROOM", 8)
+    sizes = {"hidden_size": 2560, "intermediate_size": 8192, "num_attention_heads": 20, "num_key_value_heads": 4}
+    ours, stock = rounded(torch.bfloat16, **sizes, head_dim=128, sliding_window=128, initializer_range=0.01)
+    first, second = (generate(ours, tokens(batch, 2048 // batch), max_new_tokens=160) for _ in range(2))
+    assert_within_twice_stocks_error(first, stock, last=159)
+    assert torch.equal(torch.stack(first.logits), torch.stack(second.logits))
+    assert (graphs.capture_end, hf.decode_path(ours)) == (4, FUSED if batch == 1 else REPLAYED)
+
+
 @pytest.mark.parametrize("name", ["new data", "attribute", "config", "new module"])
 def test_a_change_between_two_steps_is_noticed(name, graphs):
     """None of these reaches the cache, so the changed model can be the reference."""
@@ -142,7 +155,7 @@ def test_six_launches_a_layer_move_the_weights_and_the_visible_cache(as_on_a_gpu
     cache = hf.in_place(getattr(ours(tokens(1, 1)), CACHE))
     for index in range(2):
         cache.update(*torch.randn(2, 1, 2, length - 1, 128, device=DEVICE).bfloat16(), index)
-    assert step.reserve(cache, 1)
+    assert step.reserve(cache, 1, torch.bfloat16)
     fused = step.Step(ours, {CACHE: cache, "attention_mask": torch.ones(1, length + 1)}, fused=True)
     fused.token.fill_(5), kernels.launches.clear()
     with Ops() as ops:

@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 from granite_swa_kernels import hf
 from granite_swa_kernels.hf import cache as caches
-from granite_swa_kernels.hf import replay, step
+from granite_swa_kernels.hf import obstacles, replay, step
 
 from .test_released import stored
 from .tiny import (
@@ -100,6 +100,26 @@ def test_experts_are_replayed_unless_they_read_the_device(model_type, experts, g
     assert ("reads its routing" in hf.decode_path(ours)) == (experts == "eager")
 
 
+def test_a_graph_keeps_no_large_copies_of_experts(graphs, monkeypatch):
+    ours, _ = twins("granitemoe_swa", **EXPERTS)
+    ours.set_experts_implementation("batched_mm")
+    monkeypatch.setattr(obstacles, "MOST_COPIED", 2 * 2 * 3 * 40 * 48 * 4)  # two experts for each of two tokens
+    generate(ours), generate(ours, tokens(3))
+    assert (graphs.replay, "copies too many experts" in hf.decode_path(ours)) == (REPLAYS, True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["granitemoe_swa", "gpt_oss"])
+@pytest.mark.parametrize("experts", [None, "grouped_mm"])
+def test_no_capture_of_16_bit_experts_fails(model_type, experts, graphs):
+    """A failure warns, and the stand-in cannot see what only torch's CUDA code reads on the host."""
+    ours = twins(model_type, **EXPERTS)[0].bfloat16()
+    if experts:
+        ours.set_experts_implementation(experts)
+    assert torch.stack(generate(ours).logits).isfinite().all()
+    assert graphs.replay == REPLAYS * ("reads its routing" not in hf.decode_path(ours))
+
+
 def test_a_wrapper_with_rope_by_layer_from_embeddings_in_inference_mode(graphs):
     stock = stock_model(layer_rope_theta=[0, 500.0])
     with torch.inference_mode(), torch.device(DEVICE):
@@ -114,6 +134,14 @@ def test_autocast(graphs):
         assert torch.is_autocast_cache_enabled()
     torch.testing.assert_close(actual.logits, expected.logits, rtol=2**-6, atol=2**-6)
     assert graphs.replay == REPLAYS
+
+
+def test_a_cache_of_another_dtype_is_no_failure(graphs):
+    ours, _ = twins()
+    first = generate(ours, max_new_tokens=1)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        generate(ours, first.sequences, **{CACHE: getattr(first, CACHE)})
+    assert hf.decode_path(ours) == "not replayed: the cache cannot be appended to in place"
 
 
 def test_a_streamer_and_an_early_end(graphs):
@@ -318,6 +346,7 @@ def test_a_callers_own_loop_gets_transformers_inputs(graphs):
 
     def loop(model, input_ids, logits_processor, stopping_criteria, generation_config, **inputs):
         assert torch.equal(model.prepare_inputs_for_generation(input_ids, **inputs)["input_ids"], input_ids)
+        model.generate(input_ids, max_new_tokens=1, **copy.deepcopy(inputs))
         return model(input_ids, **inputs).logits
 
     with torch.no_grad():
