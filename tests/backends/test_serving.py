@@ -68,11 +68,13 @@ def test_what_is_not_needed_may_hold_anything(serving_backend, device, half, cas
     call.verify(serving_backend)
 
 
-@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (1, 0, 2), (1, 2, 0)], ids=str)
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (1, 0, 2), (2, 1, 0)], ids=str)
 def test_keys_and_values_side_by_side_in_any_order(serving_backend, device, half, order, monkeypatch):
     """vLLM's caches, `[pages, heads, page size, 2 * D]` with the first three axes in any order in memory."""
     call = serving_call(device, half, **CASES["mixed, window"])
     both = torch.cat([call.k_cache, call.v_cache], 3).transpose(1, 2).permute(*order, 3).contiguous()
+    if order[0] == 2:  # as far apart as a page's tokens are in a pool of 16,384 pages
+        both = both.new_empty_strided(both.shape, (2**23, *both.stride()[1:])).copy_(both)
     call.k_cache, call.v_cache = both.permute(*map(order.index, range(3)), 3).transpose(1, 2).chunk(2, 3)
     out = call.q.new_empty(len(call.q), 2, *call.q.shape[1:])[:, 1]
     with monkeypatch.context() as patch:

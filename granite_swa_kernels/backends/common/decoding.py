@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import device
 from ..problem import MAX_TOKENS, CacheProblem
 from ..recording import each_call
-from .arguments import View, contiguous, matrix_strides, view
+from .arguments import MAX_TOKEN_STRIDE, View, contiguous, matrix_strides, view
 from .launching import launch
 from .pieces import PITCH
 from .schedule import DRAFT, schedule
@@ -73,7 +73,8 @@ def run(problem: CacheProblem, out: Tensor, lse: Tensor, decoder: Decoder, prefi
     if not problem.batch:  # the scales may then be empty, and packed rows in no sequence would read one
         problem = problem._replace(k_scale=None, v_scale=None)
     caches = [x.view(torch.uint8) if problem.quantised else x for x in (problem.k_cache, problem.v_cache)]
-    k_cache, v_cache = (view(x, 16 if problem.quantised and x.shape[3] % 16 == 0 else 8) for x in caches)
+    most = MAX_TOKEN_STRIDE if problem.block_table is None else 2**32  # in pages, each token has a 64-bit address
+    k_cache, v_cache = (view(x, 16 if problem.quantised and x.shape[3] % 16 == 0 else 8, most) for x in caches)
     tensors = Tensors(view(problem.q), k_cache, v_cache, view(out), lse)
     prefills = has_chunks(problem, decoder.rows)
     division = _divide(problem, decoder, prefills, lse)
