@@ -6,7 +6,7 @@ from importlib import import_module
 import pytest
 import torch
 
-from granite_swa_kernels import attention
+from granite_swa_kernels import attention, attention_varlen
 from granite_swa_kernels.backends import tables
 
 TOKENS, HEADS, KV_HEADS, DIM = 1024, 20, 4, 128
@@ -50,6 +50,16 @@ def largest_bound(passed):
     return max(bounds, key=bounds.get)
 
 
+def instructions(passed):
+    """The SASS instructions that one warp of the main kernel's busiest warpgroup issues, over all blocks."""
+    launch = max(passed, key=lambda launch: launch.flops.total())
+    return sum(instruction.executed for instruction in launch.sass_loops[0]) / 4
+
+
+def shares_operands():
+    return import_module("granite_swa_kernels.backends.hopper.compat").SHARES_OPERANDS
+
+
 def assert_clean(passed, backend):
     """In a Triton kernel, a few spilled words cost less than smaller tiles."""
     assert [
@@ -76,10 +86,39 @@ def test_hopper_window_layer_with_ranges_as_long_as_the_headline_shapes(simulato
     assert l2(backward) <= 26_000
     assert flops(backward) <= 1.65 * 5 * product
     assert largest_bound(forward) == "dram"
-    if not import_module("granite_swa_kernels.backends.hopper.compat").SHARES_OPERANDS:
+    if not shares_operands():
         reason = "from Triton 3.9, the backward reads q and dO from shared memory for each tile of keys"
         request.applymarker(pytest.mark.xfail(reason=reason))
     assert largest_bound(backward) == "dram"
+
+
+@pytest.mark.parametrize(("spread", "most"), [(False, 1300), (True, 1100)])
+def test_hopper_window_backward_instructions_a_step(simulate, monkeypatch, spread, most):
+    """One block passes 8,192 tokens, 3 steps for each 32. Without shared operands, q and dO need more descriptors."""
+    entry = tables.table(90)["window/d128/16bit"]
+    monkeypatch.setitem(entry, "hopper.backward", entry["hopper.backward"] | {"OVERLAP": spread, "SPREAD": spread})
+    with simulate(sm_count=1, hazards=False) as simulator:
+        _, backward, _ = launches(simulator, "hopper", 128, 8192, (5, 1))
+    assert 1000 < instructions(backward) / (8192 // 32 * 3) <= most + (0 if shares_operands() else 100)
+    assert_clean(backward, "hopper")
+
+
+@pytest.mark.parametrize(("window", "most"), [(128, 1.35), (None, 1.5)])
+def test_hopper_forward_on_short_documents(simulator, window, most):
+    """No tile is multiplied for an empty item, or loaded from before a document. Each costs little more than usual."""
+
+    def forward(documents, length):
+        q, k = (torch.randn(documents * length, n, DIM, dtype=torch.bfloat16) for n in (5, 1))
+        cu = torch.arange(documents + 1, dtype=torch.int32) * length
+        attention_varlen(q, k, k, cu, cu, torch.zeros(5), window=window, backend="hopper")
+        return simulator.launches[-1:]
+
+    short, long = forward(8, 128 if window else 384), forward(1, 2048)
+    assert instructions(short) / flops(short) <= most * instructions(long) / flops(long)
+    if window:
+        assert short[0].wavefronts["tma"] <= long[0].wavefronts["tma"] / 2
+    else:
+        assert flops(short) == 8 * 5 * (1 + 2 + 3) * 4 * 128 * 128 * DIM
 
 
 @pytest.mark.parametrize("consumers", ["shipped", 3])

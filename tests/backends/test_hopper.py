@@ -16,6 +16,7 @@ from .test_visibility import DENSE, MASKS, PACKED, PATHS
 
 triton = pytest.importorskip("triton")
 CLASSES = [f"{work}/d{dim}/16bit" for work in ("window", "full") for dim in (128, 64)]
+SPREAD = f"{CLASSES[0]} spread"
 VARIANTS = [
     (name, key, options)
     for name in CLASSES
@@ -23,6 +24,16 @@ VARIANTS = [
     for options in values
     if key.startswith("hopper.") and options != tables.shipped(90)[name][key]
 ]
+
+
+@pytest.fixture
+def name(request, monkeypatch):
+    """A class. After it, "spread" asks for the window backward with both of its untimed options."""
+    name, _, spread = request.param.partition(" ")
+    if spread:
+        entry = tables.table(90)[name]
+        monkeypatch.setitem(entry, "hopper.backward", entry["hopper.backward"] | {"OVERLAP": True, "SPREAD": True})
+    return name
 
 
 @pytest.fixture
@@ -58,7 +69,7 @@ def test_no_order_changes_a_result_on_pages(simulate, device, name):
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", [*CLASSES, SPREAD], indirect=True)
 def test_no_order_of_warps_and_completions_changes_a_result(simulate, device, name, packed):
     """The simulator raises on a hazard or a deadlock."""
     call = call_of(name, device, packed)
@@ -69,8 +80,12 @@ def test_no_order_of_warps_and_completions_changes_a_result(simulate, device, na
             call.check_repeat(call.run("hopper"), expected, "hopper")
 
 
-@pytest.mark.parametrize(("seed", "early"), [(5, False), (106, True)])
-def test_the_shared_cases_in_other_orders(simulate, device, seed, early):
+@pytest.mark.parametrize(
+    ("name", "seed", "early"),
+    [(CLASSES[0], 5, False), (CLASSES[0], 106, True), pytest.param(SPREAD, 107, False, marks=pytest.mark.slow)],
+    indirect=["name"],
+)
+def test_the_shared_cases_in_other_orders(simulate, device, name, seed, early):
     dtype = torch.bfloat16
     calls = [random_call(device, dtype, (b, sq), (b, sk), **options) for b, sq, sk, options in DENSE.values()]
     calls += [packed_call(device, dtype, q, k, **options) for q, k, options in PACKED.values()]
@@ -102,7 +117,7 @@ def reached_from_waits(ptx, stop):
     return "\n".join(lines[i] for i in sorted(seen))
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", [*CLASSES, SPREAD], indirect=True)
 def test_a_barrier_and_a_fence_stand_between_a_wait_and_the_next_hand_over(hopper, device, name, monkeypatch):
     """A slot that goes round again before a slow warp has seen its phase hangs that warp, and TMA may overtake reads
     of a slot unless a fence comes first. The simulator shows neither, and some of these barriers are Triton's own.
@@ -132,9 +147,14 @@ def test_window_gradients_do_not_depend_on_the_number_of_blocks(simulate, device
         assert_identical(results[-1], results[0])
 
 
-@pytest.mark.parametrize(("group", "dim"), [(1, 128), (2, 64), (3, 128), (8, 64)])
-def test_window_groups_pair_their_heads(hopper, device, group, dim):
+@pytest.mark.parametrize(
+    ("group", "name"),
+    [(1, CLASSES[0]), (2, CLASSES[1]), (3, CLASSES[0]), (8, CLASSES[1]), (3, SPREAD)],
+    indirect=["name"],
+)
+def test_window_groups_pair_their_heads(hopper, device, group, name):
     """Odd groups have a head without a partner, and an odd number of pairs puts both subtiles in one step."""
+    dim = int(name.split("/")[1][1:])
     random_call(device, torch.float16, (1, 301), heads=(2 * group, 2), dim=dim, window=128).verify("hopper")
 
 

@@ -98,13 +98,14 @@ def _window_backward(
         blocks = tile_count(problem, sizes.batch, sizes.k_len, 128)
         launch(zero_unseen, blocks, grads.dk, grads.dv, batching, *sizes, dim)
     q, k, v, dq, dk, dv = map(view, (problem.q, problem.k, problem.v, *grads[:3]))
+    options = tables.options(WINDOW_BACKWARD, problem, "window")._asdict()
+    dq_columns = 64 if options["SPREAD"] else fixed(dim)
     descriptors = (
-        *(_two_heads(x, problem.group) for x in (q, dout, dq)),
+        *(_two_heads(x, problem.group, columns) for x, columns in ((q, 64), (dout, 64), (dq, dq_columns))),
         *(_descriptor(x, rows) for x, rows in ((k, 32), (v, 32), (dk, 16), (dv, 16))),
     )
     items = tile_count(problem, sizes.batch, sizes.q_len, 32) * sizes.heads
     shared = batching, problem.scale, *sizes, problem.group
-    options = tables.options(WINDOW_BACKWARD, problem, "window")._asdict()
     tensors = *descriptors, dq, k, v, dk, dv, lse, dlse, stats
     _launch(window_backward, items, *tensors, *_roll_call(problem, lse, 2**16), *shared, consumers=3, **options)
 
@@ -186,8 +187,8 @@ def _descriptor(x: View, rows: int = 64) -> TensorDescriptor:
     return _Descriptor(x.data, shape, [x.batch, x.head, x.token, 1], block, _LAYOUTS[x.data.element_size()])
 
 
-def _two_heads(x: View, group: int) -> TensorDescriptor:
+def _two_heads(x: View, group: int, columns: int) -> TensorDescriptor:
     """16 tokens of two heads at a time. A group has an axis of its own, so that a tile never reaches into the next."""
     *batch, tokens, heads, dim = x.data.shape
     shape = [batch[0] if batch else 1, heads // group, group, tokens, dim]
-    return _Descriptor(x.data, shape, [x.batch, group * x.head, x.head, x.token, 1], [1, 1, 2, 16, 64], _GROUPED)
+    return _Descriptor(x.data, shape, [x.batch, group * x.head, x.head, x.token, 1], [1, 1, 2, 16, columns], _GROUPED)

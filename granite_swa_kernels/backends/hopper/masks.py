@@ -42,20 +42,41 @@ def select(bits: gl.tensor, x: gl.tensor, other: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def without_holes(x: gl.tensor, call: Call, sequence: Sequence, first: gl.tensor) -> gl.tensor:
-    """Masks the scores of the keys from `first` by the key mask, or by their pages."""
-    column = columns_of(x.shape[1])
-    if call.batching.table is None:
-        keys = (uniform(first) + (column & 6)) + (column & ~6)  # in this order, or every column is held in a register
-        shown = unmasked(call.batching, call.sizes, sequence, keys, (keys >= 0) & (keys < sequence.k_end))
-    else:  # an address for each of a thread's columns would spill, so a warp's lanes look up 32 keys together
-        lane, bits = gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0])), gl.zeros_like(column)
-        for word in gl.static_range(x.shape[1] // 32):
-            keys = uniform(first) + 32 * word + lane
-            found = unmasked(call.batching, sizes_of(call), sequence, keys, (keys >= 0) & (keys < sequence.k_end))
-            bits = gl.where(column >> 5 == word, gl.sum(found.to(gl.int32) << lane, 0) >> (column & 6), bits)
-        shown = bits & (1 << (column & 25)) != 0
-    return gl.where(shown[None, :], x, HIDDEN)
+def split_pairs(x: gl.tensor, bits: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The 16-bit `x` without the low `bits` of each pair of columns, and those alone. Selects would unpack them."""
+    PTX: gl.constexpr = "{ .reg .b32 m; bmsk.clamp.b32 m, 0, $3; and.b32 m, m, $2; xor.b32 $0, m, $2; mov.b32 $1, m; }"
+    high, low = gl.inline_asm_elementwise(PTX, "=r,=r,r,r,r", [x, bits], (x.dtype, x.dtype), True, 2)
+    return high, low
+
+
+@gluon.jit
+def pairs_below(end: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """For `split_pairs`: the columns before `end`, which is `[ROWS, 1]` and small."""
+    column = columns_of(COLUMNS)[None, :]
+    return gl.maximum(16 * (end - (column & 6)) - 16 * (column & ~7), 0)
+
+
+@gluon.jit
+def keep_pairs(x: gl.tensor, start: gl.tensor, stop: gl.tensor) -> gl.tensor:
+    """The 16-bit `x`, with zeros outside the columns `[start, stop)`."""
+    COLUMNS: gl.constexpr = x.shape[1]
+    start, stop = [gl.minimum(gl.maximum(end, 0), COLUMNS) for end in (start, stop)]
+    return split_pairs(split_pairs(x, pairs_below(stop, COLUMNS))[1], pairs_below(start, COLUMNS))[0]
+
+
+@gluon.jit
+def shown(call: Call, sequence: Sequence, first: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    """`[1, KEYS]`: which keys from `first` the key mask and the pages leave.
+
+    An address for each of a thread's columns would spill, so a warp's lanes look up 32 keys together.
+    """
+    column, lane = columns_of(KEYS), gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
+    bits = gl.zeros_like(column)
+    for word in gl.static_range((KEYS + 31) // 32):
+        keys = uniform(first) + 32 * word + lane
+        found = unmasked(call.batching, sizes_of(call), sequence, keys, (keys >= 0) & (keys < sequence.k_end))
+        bits = gl.where(column >> 5 == word, gl.sum(found.to(gl.int32) << lane, 0) >> (column & 6), bits)
+    return (bits & (1 << (column & 25)) != 0)[None, :]
 
 
 @gluon.jit
@@ -65,5 +86,5 @@ def apply(x: gl.tensor, call: Call, sequence: Sequence, begin: gl.tensor, first:
     if on_edge(sequence.keys, begin, begin + ROWS, first, KEYS):
         x = select(of_band(sequence.keys, begin + rows_of(KEYS), first, KEYS), x, HIDDEN)
     if (call.batching.key_mask is not None or call.batching.table is not None) and sequence.holes:
-        x = without_holes(x, call, sequence, first)
+        x = gl.where(shown(call, sequence, first, KEYS), x, HIDDEN)
     return x

@@ -15,6 +15,8 @@ class WindowBackward(NamedTuple):
     STAGES: int  # of q and dO
     KEY_STAGES: int
     IN_REGISTERS: bool  # whether q and dO are read once for all tiles of keys
+    OVERLAP: bool = False  # whether the softmax starts while the last tile of keys is being multiplied
+    SPREAD: bool = False  # whether the dK/dV consumers give dQ; only at head dim 128
 
 
 class FullForward(NamedTuple):
@@ -43,8 +45,10 @@ _WINDOW_FORWARD = _of(
 )
 _WINDOW_BACKWARD = _of(
     "window",
-    grid(WindowBackward, STAGES=[2], KEY_STAGES=[6], IN_REGISTERS=_BOTH),
-    grid(WindowBackward, STAGES=[4], KEY_STAGES=[8, 6], IN_REGISTERS=_BOTH),
+    grid(WindowBackward, STAGES=[2], KEY_STAGES=[6], IN_REGISTERS=_BOTH)
+    + [WindowBackward(2, 6, True, OVERLAP=True, SPREAD=spread) for spread in _BOTH],
+    grid(WindowBackward, STAGES=[4], KEY_STAGES=[8, 6], IN_REGISTERS=_BOTH)
+    + [WindowBackward(4, 8, True, OVERLAP=True)],
 )
 _FULL_FORWARD = _of(
     "full",

@@ -37,17 +37,29 @@ def afresh(n: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def moved(x: gl.tensor, zero: gl.tensor) -> gl.tensor:
+    """A copy of the float32 `x` that ptxas makes at this point. `zero` comes from `zero_from`."""
+    return gl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r", [x, zero], x.dtype, False, 1)
+
+
+@gluon.jit
 def block_index() -> gl.tensor:
     """Read by each warpgroup, so that none keeps a copy for another."""
     return gl.inline_asm_elementwise("mov.u32 $0, %ctaid.x;", "=r", [], gl.int32, False, 1)
 
 
+@gluon.constexpr_function
+def _exit(tag: int) -> str:
+    return f"exit; // {tag}"
+
+
 @gluon.jit
-def leave() -> None:
+def leave(TAG: gl.constexpr = 0) -> None:
     """Ends a warpgroup, once TMA has read what it stores. Every warpgroup of a kernel must end so, or none.
 
-    Triton would send it back to wait for more work, and so keep other warpgroups' values in its registers.
+    Triton would send it back to wait for more work, and so keep other warpgroups' values in its registers. LLVM joins
+    the exits of two that have the same `TAG`, and may then hold a barrier's number in a register throughout.
     """
     tma.store_wait(0)
-    gl.inline_asm_elementwise("exit;", "=r", [], gl.int32, False, 1)
+    gl.inline_asm_elementwise(_exit(TAG), "=r", [], gl.int32, False, 1)
     gl.assume(gl.to_tensor(False))  # tells LLVM

@@ -7,7 +7,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ..common import visibility
 from ..common.softmax import LOG2E
 from ..common.visibility import Batching, Sequence, Sizes
 from .registers import here, zero_from
@@ -110,14 +109,11 @@ def _beside(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def widen(x: gl.tensor, zero: gl.tensor = 0) -> gl.tensor:
-    """The 16-bit `x` as float32. With a `zero` from `zero_from`, the result is not kept from an earlier call."""
+def widen(x: gl.tensor) -> gl.tensor:
+    """The 16-bit `x` as float32."""
     if x.dtype == gl.bfloat16:  # two instructions a pair, where Triton's conversion takes three
-        PTX: gl.constexpr = "{ .reg .b32 x; mov.b32 x, $2; mul.lo.u32 $0, x, $3; and.b32 $1, x, $5; }"
-        constants = [x, gl.to_tensor(65536) + zero, gl.to_tensor(-65536) + zero]
-        x = gl.inline_asm_elementwise(PTX, "=r,=r,r,r,r,r,r", constants, gl.float32, True, 2)
-    else:
-        x = gl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r,r", [x, gl.to_tensor(zero)], x.dtype, True, 2)
+        PTX: gl.constexpr = "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, 0xffff0000; }"
+        x = gl.inline_asm_elementwise(PTX, "=r,=r,r", [x], gl.float32, True, 2)
     return x.to(gl.float32)
 
 
@@ -162,24 +158,3 @@ def q_batch(call: Call, sequence: Sequence) -> gl.tensor:
 @gluon.jit
 def batch_head(call: Call, run: Run, GROUP: gl.constexpr) -> gl.tensor:
     return run.batch.to(gl.int64) * here(call.sizes.heads) * GROUP + run.head  # as in `sizes_of`
-
-
-@gluon.jit
-def apply_mask(
-    x: gl.tensor,
-    call: Call,
-    sequence: Sequence,
-    begin: gl.tensor,
-    first: gl.tensor,
-    query: gl.tensor = None,
-    COUNT: gl.constexpr = ROWS,
-) -> gl.tensor:
-    """Masks the scores of `COUNT` queries from `begin` against the keys from `first`, if they need it.
-
-    `query` says which of them each row is. By default the rows are in order.
-    """
-    KEYS: gl.constexpr = x.shape[1]
-    token = begin + (rows_of(KEYS) if query is None else query)
-    return visibility.apply_mask(
-        x, call.batching, call.sizes, sequence, begin, begin + COUNT, token, first, columns_of(KEYS)
-    )

@@ -16,33 +16,25 @@ WIDTH = gl.constexpr(128)
 
 
 @gluon.jit
-def in_newest(query: gl.tensor, SIZE: gl.constexpr) -> gl.tensor:
-    """`column <= query`, by blocks of 16 and of 8. LLVM can then tell that most of a thread's tests are the same."""
+def up_to_diagonal(query: gl.tensor, SIZE: gl.constexpr) -> gl.tensor:
+    """`column % 16 <= query % 16`, by blocks of 8. LLVM can then tell that most of a thread's tests are the same."""
     column, row = tiles.columns_of(SIZE)[None, :], query[:, None]
-    block = (row >> 4) + registers.uniform(gl.to_tensor(0))  # made afresh, not kept in predicates
-    within = gl.where(column & 8 == row & 8, column & 7 <= row & 7, column & 8 < row & 8)
-    return gl.where(column >> 4 == block, within, column >> 4 < block)
+    return gl.where(column & 8 == row & 8, column & 7 <= row & 7, column & 8 < row & 8)
 
 
 @gluon.jit
 def overlay(oldest: gl.tensor, newest: gl.tensor, query: gl.tensor) -> gl.tensor:
-    return gl.where(in_newest(query, newest.shape[1]), newest, oldest)
+    SIZE: gl.constexpr = newest.shape[1]
+    column = tiles.columns_of(SIZE)[None, :] >> 4
+    row = (query[:, None] >> 4) + registers.uniform(gl.to_tensor(0))  # made afresh, not kept in predicates
+    return gl.where(gl.where(column == row, up_to_diagonal(query, SIZE), column < row), newest, oldest)
 
 
 @gluon.jit
 def separate(x: gl.tensor, query: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The oldest and the newest tile of the 16-bit `x`, each with zeros in the other's triangle.
-
-    This masks a register's two columns at once, where selects would unpack them.
-    """
-    column = tiles.columns_of(x.shape[1])[None, :]
-    # Of the pair's bits, those in the newest tile. The `uniform` zero keeps the masks from being held across heads.
-    bits = 16 * (query[:, None] + 1 - (column & 6) + registers.uniform(gl.to_tensor(0))) - 16 * (column & ~7)
-    PTX: gl.constexpr = "{ .reg .b32 m; bmsk.clamp.b32 m, 0, $3; and.b32 m, m, $2; xor.b32 $0, m, $2; mov.b32 $1, m; }"
-    oldest, newest = gl.inline_asm_elementwise(
-        PTX, "=r,=r,r,r,r", [x, gl.maximum(bits, 0)], (x.dtype, x.dtype), True, 2
-    )
-    return oldest, newest
+    """The oldest and the newest tile of the 16-bit `x`, each with zeros in the other's triangle."""
+    end = query[:, None] + 1 + registers.uniform(gl.to_tensor(0))  # or the masks are held from one head to the next
+    return masks.split_pairs(x, masks.pairs_below(end, x.shape[1]))
 
 
 @gluon.jit
@@ -67,7 +59,7 @@ def apply_mask(x: gl.tuple, call: Call, sequence: Sequence, begin: gl.tensor, qu
     ends = masks.select(ends, x[0], HIDDEN)
     middle = masks.select(masks.of_band(keys, token, start + SIZE, SIZE), x[1], HIDDEN)
     if (call.batching.key_mask is not None or call.batching.table is not None) and sequence.holes:
-        oldest = masks.without_holes(ends, call, sequence, start)
-        ends = overlay(oldest, masks.without_holes(ends, call, sequence, start + WIDTH), query)
-        middle = masks.without_holes(middle, call, sequence, start + SIZE)
+        oldest, newest = masks.shown(call, sequence, start, SIZE), masks.shown(call, sequence, start + WIDTH, SIZE)
+        ends = gl.where(overlay(oldest, newest, query), ends, HIDDEN)
+        middle = gl.where(masks.shown(call, sequence, start + SIZE, SIZE), middle, HIDDEN)
     return ends, middle

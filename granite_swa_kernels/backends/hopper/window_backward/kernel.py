@@ -9,15 +9,15 @@ from ...common.visibility import Batching, Sizes, tile_count
 from .. import pipelines, ranges, tiles
 from ..tiles import ROWS, Call
 from ..transfers import Array
-from .keys import Gradient, dkv_consumer
+from .keys import Sum, dkv_consumer
 from .queries import dq_consumer
 from .schedule import produce
-from .shared import DOUT, FIELDS, TILES, TOKENS, Q, Shared, new_weights
+from .shared import DOUT, FIELDS, TILES, TOKENS, Gradient, Q, Shared, new_weights
 
 
 @gluon.jit
-def _new_steps(like: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(like.dtype, [COUNT, ROWS, like.block_shape[3]], gl.NVMMASharedLayout(128, 16))
+def _new_steps(DTYPE: gl.constexpr, COUNT: gl.constexpr, COLUMNS: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, COLUMNS], gl.NVMMASharedLayout(128, 16))
 
 
 @gluon.jit(do_not_specialize=[*SIZES, "counted"])
@@ -51,38 +51,44 @@ def window_backward(
     STAGES: gl.constexpr,
     KEY_STAGES: gl.constexpr,
     IN_REGISTERS: gl.constexpr,
+    OVERLAP: gl.constexpr,
+    SPREAD: gl.constexpr,
 ) -> None:
     """With head dim 64 one consumer holds both dK and dV, and two dQ consumers take the steps in turn."""
     DIM: gl.constexpr = k_descriptor.block_shape[3]
     TURNS: gl.constexpr = 128 // DIM
     gl.static_assert(STAGES % TURNS == 0, "a stage must always go to the same consumer, which waits only for its own")
     gl.static_assert(KEY_STAGES >= TILES, "five tiles are in use at once")
+    gl.static_assert(not SPREAD or TURNS == 1, "dQ is spread over two dK/dV consumers")
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
     k, v = Array(k_descriptor, k_view), Array(v_descriptor, v_view)
     dq, dk, dv = Array(dq_descriptor, dq_view), Array(dk_descriptor, dk_view), Array(dv_descriptor, dv_view)
     inputs = q_descriptor, dout_descriptor, lse, dlse
-    q = _new_steps(k_descriptor, STAGES)
+    q = _new_steps(k_descriptor.dtype, STAGES, DIM)
     kv = tiles.new_tiles(k_descriptor, KEY_STAGES), tiles.new_tiles(v_descriptor, KEY_STAGES)
-    rows: gl.tuple = q, _new_steps(k_descriptor, STAGES), pipelines.new_words(gl.float32, STAGES, ROWS)
+    rows: gl.tuple = q, _new_steps(k_descriptor.dtype, STAGES, DIM), pipelines.new_words(gl.float32, STAGES, ROWS)
+    rows += (pipelines.new_words(gl.int64, STAGES, ROWS),)
     if dlse is not None:
         rows += (pipelines.new_words(gl.float32, STAGES, ROWS),)
     shared = Shared(
         pipelines.new_records(4, 3, FIELDS),
-        pipelines.new(KEY_STAGES, 1, TURNS, kv),
+        pipelines.new(KEY_STAGES, 1, 3 if SPREAD else TURNS, kv),
         pipelines.new(STAGES, 2, 3 - TURNS, rows),
-        new_weights(q, TURNS),
-        new_weights(q, TURNS),
-        _new_steps(k_descriptor, TURNS),
+        new_weights(q, TURNS, 1),
+        new_weights(q, TURNS, 3 if SPREAD else 1),  # read for dK, and for each part of dQ
     )
-    keys = Gradient(dk, scale, rows[Q], shared.ds, tiles.new_tiles(dk_descriptor, 1))
-    values = Gradient(dv, None, rows[DOUT], shared.p, tiles.new_tiles(dv_descriptor, 1))
+    # In bfloat16 dS takes the scale for free. In float16 a small scale would make it underflow.
+    late = None if q.dtype == gl.bfloat16 else scale
+    queries = Gradient(dq, late, _new_steps(q.dtype, 2, 64) if SPREAD else _new_steps(q.dtype, TURNS, DIM))
+    keys = Sum(Gradient(dk, late, tiles.new_tiles(dk_descriptor, 1)), rows[Q], shared.ds)
+    values = Sum(Gradient(dv, None, tiles.new_tiles(dv_descriptor, 1)), rows[DOUT], shared.p)
     own = ranges.share(tile_count(batching, call.sizes, q_len, 1, TOKENS) * heads, word, counted)
     if TURNS == 1:
         gl.warp_specialize(
             [
-                (dq_consumer, (dq, stats, shared, call, GROUP, IN_REGISTERS, 0)),
-                (dkv_consumer, ((keys,), shared, GROUP)),
-                (dkv_consumer, ((values,), shared, GROUP)),
+                (dq_consumer, (queries, stats, shared, call, GROUP, IN_REGISTERS, OVERLAP, SPREAD, 0)),
+                (dkv_consumer, ((keys,), queries, shared, GROUP, 0 if SPREAD else None)),
+                (dkv_consumer, ((values,), queries, shared, GROUP, 1 if SPREAD else None)),
                 (produce, (inputs, k, v, shared, call, own, GROUP)),
             ],
             [4, 4, 4],
@@ -91,9 +97,9 @@ def window_backward(
     else:
         gl.warp_specialize(
             [
-                (dq_consumer, (dq, stats, shared, call, GROUP, IN_REGISTERS, 0)),
-                (dq_consumer, (dq, stats, shared, call, GROUP, IN_REGISTERS, 1)),
-                (dkv_consumer, ((values, keys), shared, GROUP)),
+                (dq_consumer, (queries, stats, shared, call, GROUP, IN_REGISTERS, OVERLAP, False, 0)),
+                (dq_consumer, (queries, stats, shared, call, GROUP, IN_REGISTERS, OVERLAP, False, 1)),
+                (dkv_consumer, ((values, keys), queries, shared, GROUP, None)),
                 (produce, (inputs, k, v, shared, call, own, GROUP)),
             ],
             [4, 4, 4],

@@ -19,24 +19,22 @@ from .. import pipelines, registers, tiles, transfers
 from ..compat import tma_store
 from ..pipelines import K, Pipeline, buffer, slot
 from ..tiles import ROWS, Run
-from ..transfers import Array
 from ..triangles import WIDTH
-from .shared import END, MIDDLE, SUBTILE, TILES, Shared, first_key, reaches, read, steps
+from . import dq
+from .shared import END, MIDDLE, PAIR, SUBTILE, TILES, Gradient, Shared, Step, first_key, reaches, read, steps
 
 
-class Gradient(NamedTuple):
-    """`rows.T @ weights`, summed over the steps: dO and P give dV, and q and dS give dK."""
+class Sum(NamedTuple):
+    """`rows.T @ weights`, over the steps: dO and P give dV, and q and dS give dK."""
 
-    result: Array
-    scale: gl.tensor
+    gradient: Gradient
     rows: gl.shared_memory_descriptor
     weights: Pipeline
-    staging: gl.shared_memory_descriptor
 
 
 @gluon.jit
 def _add(
-    sums: gl.tuple, gradients: gl.tuple, shared: Shared, n: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr
+    sums: gl.tuple, terms: gl.tuple, shared: Shared, n: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr
 ) -> gl.tuple:
     """Adds `COUNT` rows of step `n`, from row `FIRST`."""
     n = registers.uniform(n)
@@ -45,9 +43,9 @@ def _add(
     sums = [(registers.here(x[0]), registers.here(x[1])) for x in sums]
     pipelines.wait(shared.rows, n)
     for i in gl.static_range(len(sums)):
-        weights = gradients[i].weights
+        weights = terms[i].weights
         pipelines.wait(weights, n)
-        a = slot(gradients[i].rows, n).slice(FIRST, COUNT, 0).permute((1, 0))
+        a = slot(terms[i].rows, n).slice(FIRST, COUNT, 0).permute((1, 0))
         middle = hopper.warpgroup_mma(a, buffer(weights, n, MIDDLE).slice(FIRST, COUNT, 0), sums[i][0], is_async=True)
         end = hopper.warpgroup_mma(a, buffer(weights, n, END).slice(FIRST, COUNT, 0), sums[i][1], is_async=True)
         middle, end = hopper.warpgroup_mma_wait(0, deps=[middle, end])
@@ -57,6 +55,20 @@ def _add(
     if FIRST + COUNT == ROWS:
         pipelines.release(shared.rows, n)
     return added
+
+
+@gluon.jit
+def _give_dq(
+    gradient: Gradient, sums: gl.tuple, shared: Shared, step: Step, PART: gl.constexpr, GROUP: gl.constexpr
+) -> gl.tuple:
+    """dQ borrows the registers of the `end`, which waits in those that no matmul can use."""
+    zero = registers.zero_from(step.n)
+    parked = registers.moved(sums[1], zero)
+    pipelines.wait(shared.ds, step.n)
+    if registers.uniform(read(shared, step.done).owned) != 0:
+        dq.from_shared(gradient, shared, step, PART, GROUP)
+    pipelines.release(shared.ds, step.n)
+    return sums[0], registers.moved(parked, zero)
 
 
 @gluon.jit
@@ -90,64 +102,60 @@ def _end_first_subtile(
 def _end_second_subtile(
     gradient: Gradient, sums: gl.tuple, shared: Shared, done: gl.tensor, tile: gl.tensor
 ) -> gl.tuple:
-    """The ring's oldest 32 keys leave it for the newest: 16 are complete, and 16 become the `end`.
-
-    The store comes between the two moves, where it has the registers of the `end`.
-    """
+    """The window moves on by 32 keys. The middle's oldest 16 are complete, and its next 16 become the `end`."""
     parts = tiles.split(sums[:1], 8)
-    complete: gl.tuple = ()
-    ring: gl.tuple = ()
-    for i in gl.static_range(4):
-        x = parts[2 * i]
-        if (done + tile) & 3 == i:
-            _stage(gradient, x)
-            x = sums[1]
-        complete += (x,)
+    _stage(gradient, parts[0])
     _store(gradient, shared, done, 2 * tile + 1)
-    end, turn = gl.zeros_like(sums[1]), registers.afresh(done + tile) & 3
-    for i in gl.static_range(4):
-        x = parts[2 * i + 1]
-        if turn == i:
-            end, x = registers.here(x), gl.zeros_like(x)  # a branch, and not a select of each register
-        ring += complete[i], x
-    return tiles.join(ring), end
+    zero = registers.zero_from(done)  # Each move frees the next one's target. ptxas would spill to rename them at once.
+    even = [registers.moved(x, zero) for x in (parts[2], parts[4], parts[6], sums[1])]
+    odd = [registers.moved(x, zero) for x in (parts[1], parts[3], parts[5], parts[7])]
+    middle = even[0], odd[1], even[1], odd[2], even[2], odd[3], even[3], registers.moved(gl.zeros_like(sums[1]), zero)
+    return tiles.join(middle), odd[0]
 
 
 @gluon.jit
 def _each(
-    END: gl.constexpr, gradients: gl.tuple, sums: gl.tuple, shared: Shared, done: gl.tensor, tile: gl.tensor
+    END: gl.constexpr, terms: gl.tuple, sums: gl.tuple, shared: Shared, done: gl.tensor, tile: gl.tensor
 ) -> gl.tuple:
     ended: gl.tuple = ()
     for i in gl.static_range(len(sums)):
-        ended += (END(gradients[i], sums[i], shared, done, tile),)
+        ended += (END(terms[i].gradient, sums[i], shared, done, tile),)
     return ended
 
 
 @gluon.jit
-def dkv_consumer(gradients: gl.tuple, shared: Shared, GROUP: gl.constexpr) -> None:
-    """Each gradient has two sums, for the `middle` and the `end` of its weights."""
+def dkv_consumer(
+    terms: gl.tuple, query_gradient: Gradient, shared: Shared, GROUP: gl.constexpr, DQ_PART: gl.constexpr
+) -> None:
+    """Each of the `terms` has two sums, for the `middle` and the `end` of its weights."""
     DIM: gl.constexpr = shared.kv.buffers[K].shape[2]
     STEPS: gl.constexpr = steps(GROUP)
-    sums = [(tiles.zeros(WIDTH, DIM), tiles.zeros(SUBTILE, DIM)) for _gradient in gradients]
-    done = 0
-    while reaches(shared, done):
-        for step in range(STEPS // 2):
-            sums = _add(sums, gradients, shared, done * STEPS + step, 0, ROWS)
-        if STEPS % 2:  # the middle step has rows of both subtiles
-            sums = _add(sums, gradients, shared, done * STEPS + STEPS // 2, 0, ROWS // 2)
-        sums = _each(_end_first_subtile, gradients, sums, shared, done, 0)
-        if STEPS % 2:
-            sums = _add(sums, gradients, shared, done * STEPS + STEPS // 2, ROWS // 2, ROWS // 2)
-        for step in range(STEPS - STEPS // 2, STEPS):
-            sums = _add(sums, gradients, shared, done * STEPS + step, 0, ROWS)
+    sums: gl.tuple = [(tiles.zeros(WIDTH, DIM), tiles.zeros(SUBTILE, DIM)) for _term in terms]
+    done, loaded = 0, 0
+    while tl.condition(reaches(shared, done), disable_licm=DQ_PART is not None):
+        if DQ_PART is not None:
+            loaded = pipelines.slide(shared.kv, loaded, registers.uniform(read(shared, done).fresh), TILES)
+        for i in tl.range(STEPS, disable_licm=True):
+            n = done * STEPS + i
+            if STEPS % 2 and i == STEPS // 2:  # this step has rows of both subtiles
+                sums = _add(sums, terms, shared, n, 0, PAIR)
+                sums = _each(_end_first_subtile, terms, sums, shared, done, 0)
+                sums = _add(sums, terms, shared, n, PAIR, PAIR)
+            else:
+                sums = _add(sums, terms, shared, n, 0, ROWS)
+            if DQ_PART is not None:
+                step = Step(registers.uniform(n), registers.uniform(done), registers.uniform(loaded - TILES))
+                sums = (_give_dq(query_gradient, sums[0], shared, step, DQ_PART, GROUP),)
+            if STEPS % 2 == 0 and i + 1 == STEPS // 2:
+                sums = _each(_end_first_subtile, terms, sums, shared, done, 0)
         for tile in range(gl.where(registers.uniform(read(shared, done).last) != 0, TILES, 1)):
             if tile > 0:
-                sums = _each(_end_first_subtile, gradients, sums, shared, done, tile)
-            sums = _each(_end_second_subtile, gradients, sums, shared, done, tile)
+                sums = _each(_end_first_subtile, terms, sums, shared, done, tile)
+            sums = _each(_end_second_subtile, terms, sums, shared, done, tile)
         done = registers.afresh(done)
         pipelines.release(shared.q_tiles, done)
         done += 1
-    registers.leave()
+    registers.leave(DQ_PART)
 
 
 @triton.jit(do_not_specialize=SIZES)

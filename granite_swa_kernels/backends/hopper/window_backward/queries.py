@@ -4,29 +4,31 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ...common.softmax import HIDDEN, statistics
-from .. import pipelines, registers, tiles, transfers, triangles
-from ..compat import SHARES_OPERANDS, barrier, tma_store
-from ..pipelines import K, Pipeline, V, buffer, slot
-from ..tiles import ROWS, Call, Run
-from ..transfers import Array
+from ...common.softmax import HIDDEN
+from ...common.visibility import bounds
+from .. import masks, pipelines, registers, tiles, triangles
+from ..compat import SHARES_OPERANDS, barrier
+from ..pipelines import K, Pipeline, V, buffer, buffers
+from ..tiles import Call
 from ..triangles import WIDTH
+from . import dq
 from .shared import (
     DLSE,
     DOUT,
     END,
     LSE,
+    RUNS,
+    STATS_AT,
     SUBTILE,
     TILES,
     TOKENS,
+    Gradient,
     Q,
-    QTile,
     Shared,
-    box,
+    Step,
     first_key,
-    middle_tile,
+    in_first_subtile,
     place,
     reaches,
     read,
@@ -34,288 +36,204 @@ from .shared import (
     steps,
 )
 
-
-@gluon.jit
-def _place(n: gl.tensor, GROUP: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    return place(registers.uniform(n), tiles.rows_of(TOKENS), GROUP)
+EARLY = gl.constexpr(RUNS.value - 2)  # the runs that need only the first four tiles
 
 
 @gluon.jit
-def _q_tile(shared: Shared, n: gl.tensor, GROUP: gl.constexpr) -> QTile:
-    return read(shared, registers.uniform(n).to(gl.uint32) // steps(GROUP))
-
-
-@gluon.jit
-def _oldest(shared: Shared, n: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
-    return registers.uniform(_q_tile(shared, n, GROUP).loaded) - TILES
-
-
-@gluon.jit
-def _zero_foreign_rows(shared: Shared, n: gl.tensor, GROUP: gl.constexpr) -> None:
+def _zero_foreign_rows(shared: Shared, step: Step, GROUP: gl.constexpr) -> None:
     """The rows after a packed sequence's end are its neighbour's, and may hold NaN. So may rows in no sequence."""
-    q_tile = _q_tile(shared, n, GROUP)
+    q_tile = read(shared, step.done)
     count = registers.uniform(gl.where(q_tile.keys_begin < q_tile.keys_end, q_tile.end - q_tile.begin, 0))
     if count < TOKENS:
         DIM: gl.constexpr = shared.rows.buffers[Q].shape[2]
-        own = (place(n, tiles.rows_of(64), GROUP)[1] < count)[:, None]
+        own = (place(step, tiles.rows_of(64), GROUP)[1] < count)[:, None]
         for i in gl.static_range(LSE):  # q and dO
             for first in gl.static_range(0, DIM, 64):
-                tile = buffer(shared.rows, n, i).slice(first, 64, 1)
+                tile = buffer(shared.rows, step.n, i).slice(first, 64, 1)
                 tile.store(gl.where(own, tile.load(tiles.accumulator(64)), 0.0))
         hopper.fence_async_shared()
         barrier()
 
 
 @gluon.jit
-def _products(
-    a: gl.shared_memory_descriptor,
-    ring: gl.shared_memory_descriptor,
-    n: gl.tensor,
-    oldest: gl.tensor,
-    IN_REGISTERS: gl.constexpr,
-) -> gl.tuple:
-    """`a` times each of the five tiles. `IN_REGISTERS`, it is read once for all five, 64 columns at a time."""
-    DIM: gl.constexpr = a.shape[2]
-    LOADED: gl.constexpr = IN_REGISTERS and SHARES_OPERANDS
-    COLUMNS: gl.constexpr = 64 if LOADED else DIM
-    x = (tiles.zeros(TOKENS),) * TILES
-    for first in gl.static_range(0, DIM, COLUMNS):
-        if LOADED:
-            part = slot(a, n).slice(first, COLUMNS, 1).load(tiles.operand(TOKENS))
-        started: gl.tuple = ()
-        for i in gl.static_range(TILES):
-            if not LOADED:
-                n = registers.afresh(n)
-                part = slot(a, n)
-            b = slot(ring, oldest + i).slice(first, COLUMNS, 1).permute((1, 0))
-            started += (hopper.warpgroup_mma(part, b, x[i], use_acc=first > 0, is_async=True),)
-        x = hopper.warpgroup_mma_wait(0, deps=started)
+def _multiply(shared: Shared, step: Step, ROW: gl.constexpr, KEY: gl.constexpr, LOADED: gl.constexpr) -> gl.tuple:
+    """q times K, or dO times V: eight runs `[ROWS, SUBTILE]`, and the last tile, whose matmul is still in flight.
+
+    Matmuls get about 96 of the warpgroup's 128 registers. Beside 128 columns of q, that leaves room for four tiles. So
+    the last starts after those, and reads q from shared memory.
+    """
+    a = buffer(shared.rows, step.n, ROW)
+    LATE: gl.constexpr = LOADED and a.shape[1] > 64
+    operand = a.load(tiles.operand(TOKENS)) if LOADED else a
+    x: gl.tuple = ()
+    for i in gl.static_range(TILES):
+        if not LOADED:  # or the addresses of all its slices are held for the next tile
+            operand = buffer(shared.rows, registers.afresh(step.n), ROW)
+        if LATE and i == TILES - 1:
+            x, operand = hopper.warpgroup_mma_wait(0, deps=x), a
+        x += (tiles.start_scores(operand, buffer(shared.kv, step.oldest + i, KEY)),)
+    ready = x[: TILES - 1] if LATE else hopper.warpgroup_mma_wait(1, deps=x[: TILES - 1])
+    return tiles.split(ready, 2), x[TILES - 1]
+
+
+@gluon.jit
+def _last_runs(oldest: gl.tensor, pending: gl.tensor, step: Step, GROUP: gl.constexpr) -> gl.tuple:
+    """The last of `MIDDLE`, and `END`. That is selected now, or both of its sources would stay in registers."""
+    last, newest = tiles.split((hopper.warpgroup_mma_wait(0, deps=[pending]),), 2)
+    return last, registers.here(gl.where(in_first_subtile(step, GROUP), oldest, newest))
+
+
+@gluon.jit
+def _cut_triangle(x: gl.tensor, RUN: gl.constexpr, step: Step, GROUP: gl.constexpr) -> gl.tensor:
+    """Away from a sequence's ends, a window of 128 only hides a triangle of a subtile's oldest and newest runs."""
+    first_subtile = in_first_subtile(step, GROUP)
+    early = triangles.up_to_diagonal(tiles.rows_of(SUBTILE), SUBTILE)
+    if RUN == 0:
+        x = gl.where(early & ~first_subtile, HIDDEN, x)
+    elif RUN == RUNS - 2:
+        x = gl.where(~early & first_subtile, HIDDEN, x)
+    elif RUN == RUNS - 1:
+        x = gl.where(early == first_subtile, HIDDEN, x)
     return x
 
 
 @gluon.jit
-def _masked(
-    weights: gl.shared_memory_descriptor, call: Call, q_tile: QTile, first: gl.tensor, n: gl.tensor, GROUP: gl.constexpr
-) -> gl.tensor:
-    """These weights, masked as those of the keys from `first`."""
-    KEYS: gl.constexpr = weights.shape[1]
-    query = place(n, tiles.rows_of(KEYS), GROUP)[1]
-    x = tiles.widen(weights.load(tiles.accumulator(KEYS)))
-    x = tiles.apply_mask(x, call, sequence_of(q_tile), q_tile.begin, first_key(q_tile) + first, query, TOKENS)
-    return gl.where(x == HIDDEN, 0.0, x)
+def _mask(p: gl.tuple, shared: Shared, call: Call, step: Step, GROUP: gl.constexpr) -> gl.tuple:
+    """Zeroes the hidden weights of `MIDDLE` and `END`, which are in 16 bits."""
+    q_tile, first_subtile = read(shared, step.done), in_first_subtile(step, GROUP)
+    sequence, oldest, middle, end = sequence_of(q_tile), first_key(q_tile), p[0], p[1]
+    start, stop = bounds(sequence.keys, q_tile.begin + place(step, tiles.rows_of(SUBTILE), GROUP)[1])
+    start, stop = start - oldest, stop - oldest
+    middle = masks.keep_pairs(middle, tiles.by_row(start, middle) - SUBTILE, tiles.by_row(stop, middle) - SUBTILE)
+    first = gl.where(first_subtile, 0, SUBTILE + WIDTH)
+    end = masks.keep_pairs(end, start[:, None] - first, stop[:, None] - first)
+    if call.batching.key_mask is not None and sequence.holes:
+        middle = gl.where(masks.shown(call, sequence, oldest + SUBTILE, WIDTH), middle, 0.0)
+        of_newest = masks.shown(call, sequence, oldest + SUBTILE + WIDTH, SUBTILE)
+        end = gl.where(gl.where(first_subtile, masks.shown(call, sequence, oldest, SUBTILE), of_newest), end, 0.0)
+    return middle, end
 
 
 @gluon.jit
-def _mask(shared: Shared, call: Call, n: gl.tensor, GROUP: gl.constexpr) -> None:
-    """Masks P in shared memory, a tile at a time. Beside all the scores there would be no registers for it."""
-    q_tile, end = _q_tile(shared, n, GROUP), buffer(shared.p, n, END)
-    for i in range(TILES - 1):
-        tile = middle_tile(shared.p, n, i, GROUP)
-        tile.store(_masked(tile, call, q_tile, SUBTILE + i * TOKENS, n, GROUP).to(tile.dtype))
-    oldest, newest = _masked(end, call, q_tile, 0, n, GROUP), _masked(end, call, q_tile, SUBTILE + WIDTH, n, GROUP)
-    end.store(gl.where(_in_first_subtile(n, GROUP), oldest, newest).to(end.dtype))
+def _write(weights: Pipeline, step: Step, x: gl.tuple) -> None:
+    for i in gl.static_range(2):
+        buffer(weights, step.n, i).store(x[i])
 
 
 @gluon.jit
-def _in_first_subtile(n: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
-    return (place(registers.uniform(n), tiles.rows_of(SUBTILE), GROUP)[1] < SUBTILE)[:, None]
-
-
-@gluon.jit
-def _seen(x: gl.tuple, n: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
-    """The five tiles as `new_weights` holds them: the four of `MIDDLE`, and `END`."""
-    parts = tiles.split(x, 2)
-    seen: gl.tuple = ()
-    for i in gl.static_range(1, 9, 2):
-        seen += (tiles.join(parts[i : i + 2]),)
-    # Selected now, or both of its sources would stay in registers.
-    return seen + (registers.here(gl.where(_in_first_subtile(n, GROUP), parts[0], parts[9])),)
-
-
-@gluon.jit
-def _buffer(weights: Pipeline, n: gl.tensor, TILE: gl.constexpr, GROUP: gl.constexpr) -> gl.shared_memory_descriptor:
-    return buffer(weights, n, END) if TILE == 4 else middle_tile(weights, n, TILE, GROUP)
-
-
-@gluon.jit
-def _write(weights: Pipeline, n: gl.tensor, x: gl.tuple, GROUP: gl.constexpr) -> None:
-    for i in gl.static_range(TILES):
-        _buffer(weights, n, i, GROUP).store(x[i].to(weights.buffers[END].dtype))
-
-
-@gluon.jit
-def _pass_on(weights: Pipeline, n: gl.tensor) -> None:
+def _pass_on(full: gl.shared_memory_descriptor) -> None:
     hopper.fence_async_shared()
-    pipelines.arrive(slot(weights.full, n))
+    pipelines.arrive(full)
 
 
 @gluon.jit
-def _read_p(shared: Shared, n: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
-    """P comes back from shared memory: there are no registers to keep it in while dP is multiplied."""
+def _read_p(shared: Shared, step: Step) -> gl.tuple:
+    """P's `RUNS` in float32. There are no registers to keep them in beside dP. Only those that are used get loaded."""
+    middle, end = buffers(shared.p, step.n)
+    runs = tiles.split((middle.load(tiles.accumulator(WIDTH)),), RUNS - 1) + (end.load(tiles.accumulator(SUBTILE)),)
+    return [tiles.widen(run) for run in runs]
+
+
+@gluon.jit
+def _by_row(shared: Shared, step: Step, WHICH: gl.constexpr) -> gl.tensor:
+    return buffer(shared.rows, step.n, WHICH).load(tiles.rows_of(SUBTILE).type.layout)
+
+
+@gluon.jit
+def _give_p(
+    shared: Shared, call: Call, step: Step, GROUP: gl.constexpr, LOADED: gl.constexpr, OVERLAP: gl.constexpr
+) -> None:
+    x, pending = _multiply(shared, step, Q, K, LOADED)
+    scale, lse = tiles.base2_scale(call), _by_row(shared, step, LSE)[:, None]
     p: gl.tuple = ()
-    for i in gl.static_range(TILES):
-        tile = _buffer(shared.p, n, i, GROUP)
-        p += (tile.load(tiles.accumulator(tile.shape[1])),)
-    return p
+    for i in gl.static_range(RUNS):
+        if i == (EARLY if OVERLAP else 0):
+            x += _last_runs(x[0], pending, step, GROUP)
+        p += (gl.exp2(_cut_triangle(x[i + 1], i, step, GROUP) * scale - lse).to(shared.p.buffers[END].dtype),)
+    p = tiles.join(p[: RUNS - 1]), p[RUNS - 1]  # [ROWS, WIDTH] and [ROWS, SUBTILE]
+    full = pipelines.acquire(shared.p, step.n)
+    _write(shared.p, step, p)
+    if registers.uniform(read(shared, step.done).masked) != 0:  # written again: joining the paths would move all of P
+        _write(shared.p, step, _mask(p, shared, call, step, GROUP))
+    _pass_on(full)
 
 
 @gluon.jit
-def _times(p: gl.tuple, x: gl.tuple, zero: gl.tensor = 0) -> gl.tuple:
-    products: gl.tuple = ()
-    for i in gl.static_range(TILES):
-        products += (tiles.widen(p[i], zero) * x[i],)
-    return products
-
-
-@gluon.jit
-def _row_sums(x: gl.tuple) -> gl.tensor:
-    """Within each thread first, so that the threads exchange their sums once."""
-    total, parts = x[4], tiles.split(x[:4], 2)
-    for i in gl.static_range(8):
-        total += parts[i]
-    return gl.convert_layout(gl.sum(total, 1), tiles.rows_of(TOKENS).type.layout, True)
-
-
-@gluon.jit
-def _store_statistics(
-    stats: gl.tensor, lse: gl.tensor, delta: gl.tensor, q_tile: QTile, call: Call, n: gl.tensor, GROUP: gl.constexpr
-) -> None:
-    """For the sinks' gradient."""
-    member, query = _place(n, GROUP)
-    token = q_tile.begin + query
-    batch_head = tiles.batch_head(call, Run(q_tile.batch, q_tile.kv_head * GROUP + member, token), GROUP)
-    pairs = statistics(stats, batch_head, token, call.sizes.q_len + registers.zero_from(n))
-    valid = (token < q_tile.end) & (member < GROUP)
-    gl.store(pairs, lse, valid)
-    gl.store(pairs + 1, delta, valid)
-
-
-@gluon.jit
-def _stage_dq(
-    staging: gl.shared_memory_descriptor,
-    ds: gl.tuple,
-    first_subtile: gl.tensor,
-    k: gl.shared_memory_descriptor,
-    oldest: gl.tensor,
-    scale: gl.tensor,
-) -> None:
-    """dS times K, 64 columns at a time."""
-    DIM: gl.constexpr = staging.shape[1]
-    # Selected now, and not between the matmuls.
-    ends = registers.here(gl.where(first_subtile, ds[4], 0.0)), registers.here(gl.where(first_subtile, 0.0, ds[4]))
-    ds = ends[:1] + tiles.split(ds[:4], 2) + ends[1:]
-    tma.store_wait(0)
-    barrier()
-    for first in gl.static_range(0, DIM, 64):
-        acc = tiles.zeros(64)
-        for i in gl.static_range(TILES):
-            b = slot(k, oldest + i).slice(first, 64, 1)
-            a = tiles.as_operand(tiles.join(ds[2 * i : 2 * i + 2]), b)
-            acc = hopper.warpgroup_mma(a, b, acc, use_acc=i > 0, is_async=True)
-            if not SHARES_OPERANDS and first + 64 < DIM and i == 2:  # frees the copies of dS so far
-                acc = hopper.warpgroup_mma_wait(0, deps=[acc])
-        acc = hopper.warpgroup_mma_wait(0, deps=[acc])
-        staging.slice(first, 64, 1).store((acc * scale).to(staging.dtype))
-    hopper.fence_async_shared()
-    barrier()
-
-
-@gluon.jit
-def _store_dq(
-    dq: Array, staging: gl.shared_memory_descriptor, q_tile: QTile, n: gl.tensor, GROUP: gl.constexpr
-) -> None:
-    DIM: gl.constexpr = staging.shape[1]
-    if gl.minimum(q_tile.begin + TOKENS, dq.descriptor.shape[3]) <= q_tile.end:
-        for row in gl.static_range(0, ROWS, 2 * SUBTILE):
-            member, query = place(n, row, GROUP)
-            for column in gl.static_range(0, DIM, 64):
-                at = [q_tile.batch, q_tile.kv_head, member, q_tile.begin + query, column]
-                tma_store(dq.descriptor, at, box(staging, row, column))
-    else:
-        for row in gl.static_range(0, ROWS, SUBTILE):
-            member, query = place(n, row, GROUP)
-            run = Run(q_tile.batch, q_tile.kv_head * GROUP + member, q_tile.begin + query)
-            transfers.store_rows(
-                dq.view, staging.slice(row, SUBTILE, 0), run, 0, gl.where(member < GROUP, q_tile.end, 0)
-            )
-
-
-@gluon.jit
-def _step(
-    dq: Array,
+def _give_ds(
     stats: gl.tensor,
+    scale: gl.tensor,
     shared: Shared,
-    call: Call,
-    n: gl.tensor,
+    step: Step,
     GROUP: gl.constexpr,
-    IN_REGISTERS: gl.constexpr,
-) -> gl.tensor:
-    """Returns `n`, so that the caller keeps no copy."""
-    pipelines.wait(shared.rows, n)
-    if call.batching.cu_q is not None:
-        _zero_foreign_rows(shared, n, GROUP)
-    x = _products(shared.rows.buffers[Q], shared.kv.buffers[K], n, _oldest(shared, n, GROUP), IN_REGISTERS)
-    n = registers.afresh(n)
-    newest = triangles.in_newest(_place(n, GROUP)[1], TOKENS)
-    x = _seen((gl.where(newest, HIDDEN, x[0]), x[1], x[2], x[3], gl.where(newest, x[4], HIDDEN)), n, GROUP)
-    scale, lse = tiles.base2_scale(call), buffer(shared.rows, n, LSE).load(tiles.rows_of(TOKENS).type.layout)
-    p = [gl.exp2(part * scale - tiles.by_row(lse, part)) for part in x]
-    pipelines.acquire(shared.p, n)
-    _write(shared.p, n, p, GROUP)
-    if registers.uniform(_q_tile(shared, n, GROUP).masked) != 0:
-        _mask(shared, call, registers.afresh(n), GROUP)
-    _pass_on(shared.p, n)
-
-    dp = _products(shared.rows.buffers[DOUT], shared.kv.buffers[V], n, _oldest(shared, n, GROUP), IN_REGISTERS)
-    n = registers.afresh(n)
-    dp = _seen(dp, n, GROUP)
-    p = _read_p(shared, n, GROUP)
-    delta = _row_sums(_times(p, dp))
+    LOADED: gl.constexpr,
+    OVERLAP: gl.constexpr,
+) -> gl.tuple:
+    """Returns its `RUNS`, times `scale` if that is given."""
+    x, pending = _multiply(shared, step, DOUT, V, LOADED)
+    if not OVERLAP:
+        x += _last_runs(x[0], pending, step, GROUP)
+    p = _read_p(shared, step)
+    products = p[0] * x[1]  # [ROWS, SUBTILE]: summed within each thread first, so that the threads exchange once
+    for i in gl.static_range(1, RUNS):
+        if OVERLAP and i == EARLY:
+            products = registers.here(products)  # or LLVM puts the sums so far off until after the wait
+            pipelines.hold(shared.rows, step.n)
+            x += _last_runs(x[0], pending, step, GROUP)
+            p = _read_p(shared, step)
+        products += p[i] * x[i + 1]
+    dp, delta = x[1:], gl.sum(products, 1)
     if len(shared.rows.buffers) > DLSE:
-        delta -= buffer(shared.rows, n, DLSE).load(delta.type.layout)
-    lse = buffer(shared.rows, n, LSE).load(delta.type.layout)
-    pipelines.acquire(shared.ds, n)
-    n = registers.afresh(n)
-    if shared.rows.buffers[Q].shape[2] > 64:  # with two dK/dV consumers, too few registers are left to hold P until now
-        p, zero = _read_p(shared, n, GROUP), 0
-    else:
-        zero = registers.zero_from(n)
-    ds = _times(p, [part - tiles.by_row(delta, part) for part in dp], zero)
-    _write(shared.ds, n, ds, GROUP)
-    _pass_on(shared.ds, n)
+        delta -= _by_row(shared, step, DLSE)
+    at = _by_row(shared, step, STATS_AT)  # for the sinks' gradient
+    gl.store(stats + at, _by_row(shared, step, LSE), at >= 0)
+    gl.store(stats + at + 1, delta, at >= 0)
 
-    if registers.uniform(_q_tile(shared, n, GROUP).owned) != 0:
-        _store_statistics(stats, lse, delta, _q_tile(shared, n, GROUP), call, n, GROUP)
-        staging = slot(shared.staging, n)
-        _stage_dq(staging, ds, _in_first_subtile(n, GROUP), shared.kv.buffers[K], _oldest(shared, n, GROUP), call.scale)
-        n = registers.afresh(n)
-        _store_dq(dq, staging, _q_tile(shared, n, GROUP), n, GROUP)
-    return n
+    full = pipelines.acquire(shared.ds, step.n)
+    p = _read_p(shared, step)[:EARLY] + p[EARLY:]
+    if scale is not None:
+        dp, delta = [run * scale for run in dp], delta * scale
+    ds: gl.tuple = ()
+    for i in gl.static_range(RUNS):
+        ds += ((p[i] * (dp[i] - delta[:, None])).to(shared.ds.buffers[END].dtype),)
+    _write(shared.ds, step, (tiles.join(ds[: RUNS - 1]), ds[RUNS - 1]))
+    _pass_on(full)
+    return ds
 
 
 @gluon.jit
 def dq_consumer(
-    dq: Array,
+    gradient: Gradient,
     stats: gl.tensor,
     shared: Shared,
     call: Call,
     GROUP: gl.constexpr,
     IN_REGISTERS: gl.constexpr,
+    OVERLAP: gl.constexpr,
+    SPREAD: gl.constexpr,
     WHICH: gl.constexpr,
 ) -> None:
     """If there are two of these warpgroups, they take the steps in turn."""
     STEPS: gl.constexpr = steps(GROUP)
-    TURNS: gl.constexpr = shared.staging.shape[0]
-    n = gl.to_tensor(0)
-    while tl.condition(reaches(shared, n.to(gl.uint32) // STEPS), disable_licm=True):
-        if n.to(gl.uint32) % STEPS == 0:
-            q_tile = _q_tile(shared, n, GROUP)
-            pipelines.slide(
-                shared.kv, registers.uniform(q_tile.loaded - q_tile.fresh), registers.uniform(q_tile.fresh), TILES
-            )
-        if TURNS == 1 or n & 1 == WHICH:
-            n = _step(dq, stats, shared, call, registers.uniform(n), GROUP, IN_REGISTERS)
-        n = registers.afresh(n) + 1
-        if n.to(gl.uint32) % STEPS == 0:
-            pipelines.release(shared.q_tiles, n.to(gl.uint32) // STEPS - 1)
+    TURNS: gl.constexpr = shared.p.full.shape[0]
+    LOADED: gl.constexpr = IN_REGISTERS and SHARES_OPERANDS
+    done, loaded = 0, 0
+    while tl.condition(reaches(shared, done), disable_licm=True):
+        loaded = pipelines.slide(shared.kv, loaded, registers.uniform(read(shared, done).fresh), TILES)
+        first = done * STEPS + ((done * STEPS + WHICH) & (TURNS - 1))
+        for n in tl.range(first, (done + 1) * STEPS, TURNS, disable_licm=True):
+            step = Step(registers.uniform(n), registers.uniform(done), registers.uniform(loaded - TILES))
+            pipelines.wait(shared.rows, step.n)
+            if call.batching.cu_q is not None:
+                _zero_foreign_rows(shared, step, GROUP)
+            _give_p(shared, call, step, GROUP, LOADED, OVERLAP)
+            scale = call.scale if gradient.scale is None else None
+            if not SPREAD:  # or addresses are held until dQ; those of the keys fit, unless q has its own for each tile
+                step = Step(
+                    registers.afresh(step.n), step.done, step.oldest if LOADED else registers.afresh(step.oldest)
+                )
+            ds = _give_ds(stats, scale, shared, step, GROUP, LOADED, OVERLAP)
+            if not SPREAD and registers.uniform(read(shared, step.done).owned) != 0:
+                dq.from_registers(gradient, ds, shared, step, GROUP)
+        pipelines.release(shared.q_tiles, done)
+        done += 1
     registers.leave()

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...common.softmax import LOG2E, NO_MAX
+from ...common.softmax import LOG2E, NO_MAX, statistics
 from ...common.visibility import Sizes, locate, tile_count
 from .. import pipelines, registers, tiles, transfers, triangles
 from ..compat import tma_load
@@ -21,12 +21,14 @@ from .shared import (
     DLSE,
     DOUT,
     LSE,
-    SUBTILE,
+    PAIR,
+    STATS_AT,
     TILES,
     TOKENS,
     Q,
     QTile,
     Shared,
+    Step,
     box,
     first_key,
     place,
@@ -85,27 +87,29 @@ def _load_keys(k: Array, v: Array, shared: Shared, call: Call, q_tile: QTile, n:
 
 
 @gluon.jit
-def _load_step(inputs: gl.tuple, shared: Shared, call: Call, q_tile: QTile, n: gl.tensor, GROUP: gl.constexpr) -> None:
+def _load_step(inputs: gl.tuple, shared: Shared, call: Call, step: Step, GROUP: gl.constexpr) -> None:
     """TMA gives zeros for the head that an odd group lacks."""
     DIM: gl.constexpr = shared.rows.buffers[Q].shape[2]
     q, dout, lse, dlse = inputs
+    n, q_tile = step.n, read(shared, step.done)
     full = pipelines.acquire(shared.rows, n)
     hopper.fence_async_shared()  # the consumers may have read these buffers with ordinary loads
     mbarrier.expect(full, 2 * ROWS * DIM * 2)
-    for first in gl.static_range(0, ROWS, 2 * SUBTILE):
-        member, query = place(n, first, GROUP)
+    for first in gl.static_range(0, ROWS, PAIR):
+        member, query = place(step, first, GROUP)
         for column in gl.static_range(0, DIM, 64):
             at = [q_tile.batch, q_tile.kv_head, member, q_tile.begin + query, column]
             tma_load(q, at, full, box(buffer(shared.rows, n, Q), first, column))
             tma_load(dout, at, full, box(buffer(shared.rows, n, DOUT), first, column))
-    member, query = place(n, gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [4], [0])), GROUP)
-    token = q_tile.begin + query
-    index = tiles.batch_head(call, Run(q_tile.batch, q_tile.kv_head * GROUP + member, token), GROUP)
-    index = index * tiles.sizes_of(call, n).q_len + token
+    member, query = place(step, gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [4], [0])), GROUP)
+    token, q_len = q_tile.begin + query, tiles.sizes_of(call, n).q_len
+    batch_head = tiles.batch_head(call, Run(q_tile.batch, q_tile.kv_head * GROUP + member, token), GROUP)
     valid = (token < q_tile.end) & (member < GROUP)
-    row_lse = gl.load(lse + index, valid, 0.0)
+    row_lse = gl.load(lse + batch_head * q_len + token, valid, 0.0)
     if dlse is not None:
-        buffer(shared.rows, n, DLSE).store(gl.load(dlse + index, valid, 0.0))
+        buffer(shared.rows, n, DLSE).store(gl.load(dlse + batch_head * q_len + token, valid, 0.0))
+    offset = gl.where(valid & (q_tile.owned != 0), statistics(0, batch_head, token, q_len), -1)
+    buffer(shared.rows, n, STATS_AT).store(offset)
     buffer(shared.rows, n, LSE).store(gl.maximum(row_lse * LOG2E, NO_MAX))
     pipelines.arrive(full)
 
@@ -124,7 +128,7 @@ def produce(
                 _load_keys(k, v, shared, call, read(shared, registers.afresh(done)), n)
             done = registers.afresh(done)
             for step in range(steps(GROUP)):
-                _load_step(inputs, shared, call, read(shared, done), done * steps(GROUP) + step, GROUP)
+                _load_step(inputs, shared, call, Step(done * steps(GROUP) + step, done, loaded - TILES), GROUP)
             done, loaded = done + 1, read(shared, done).loaded
         index += 1
     pipelines.post(shared.q_tiles, done, ())

@@ -8,13 +8,16 @@ from triton.experimental.gluon import language as gl
 from ...common.visibility import Band, Sequence
 from .. import pipelines, registers, triangles
 from ..compat import reinterpret
-from ..pipelines import Pipeline, buffer, slot
-from ..tiles import ROWS
+from ..pipelines import Pipeline
+from ..tiles import ROWS, rows_of
+from ..transfers import Array
 from ..triangles import WIDTH
 
 TOKENS = gl.constexpr(32)  # of a q tile, and of a tile of keys
 SUBTILE = gl.constexpr(TOKENS.value // 2)  # tokens
+PAIR = gl.constexpr(2 * SUBTILE.value)  # the rows of a step that are one subtile of two heads
 TILES = gl.constexpr(WIDTH.value // TOKENS.value + 1)  # that a q tile's queries see
+RUNS = gl.constexpr(WIDTH.value // SUBTILE.value + 1)  # of 16 keys, that a subtile sees: eight of `MIDDLE`, then `END`
 
 
 class QTile(NamedTuple):
@@ -39,38 +42,42 @@ class QTile(NamedTuple):
 
 
 FIELDS = gl.constexpr(len(QTile._fields))
-Q, DOUT, LSE, DLSE = (gl.constexpr(i) for i in range(4))  # the buffers of `Shared.rows`
+Q, DOUT, LSE, STATS_AT, DLSE = (gl.constexpr(i) for i in range(5))  # the buffers of `Shared.rows`
 MIDDLE, END = gl.constexpr(0), gl.constexpr(1)  # those of P and of dS
+
+
+class Step(NamedTuple):
+    n: gl.tensor  # the block's steps before this one
+    done: gl.tensor  # its q tiles before this one's
+    oldest: gl.tensor  # its tiles of keys before this one's
 
 
 class Shared(NamedTuple):
     q_tiles: Pipeline  # [FIELDS]
     kv: Pipeline  # K and V, each [TOKENS, DIM]
-    # Of a step: q and dO, each [ROWS, DIM], and the base-2 LSE and dlse, each [ROWS]. The dK/dV consumers release it.
+    # Of a step: q and dO, each [ROWS, DIM]. Then, each [ROWS]: the base-2 LSE, the offset of the row's statistics or -1
+    # if this block does not give them, and dlse. The dK/dV consumers release it.
     rows: Pipeline
     p: Pipeline
     ds: Pipeline
-    staging: gl.shared_memory_descriptor  # [dQ consumers, ROWS, DIM]
+
+
+class Gradient(NamedTuple):
+    result: Array
+    scale: gl.tensor  # None if the matmuls give it scaled
+    staging: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def new_weights(like: gl.shared_memory_descriptor, STAGES: gl.constexpr) -> Pipeline:
+def new_weights(like: gl.shared_memory_descriptor, STAGES: gl.constexpr, READERS: gl.constexpr) -> Pipeline:
     """For P or dS of a step. Each subtile of a q tile sees 144 of its 160 keys.
 
-    `MIDDLE` has the 128 that both see, as a ring of four tiles that turns at each q tile. `END` has the oldest 16 in
-    the rows of the first subtile, and the newest 16 in the others.
+    `MIDDLE` has the 128 that both see. `END` has the oldest 16 in the rows of the first subtile, and the newest 16 in
+    the others.
     """
-    middle = gl.allocate_shared_memory(like.dtype, [STAGES, ROWS, WIDTH], gl.NVMMASharedLayout(64, 16))
+    middle = gl.allocate_shared_memory(like.dtype, [STAGES, ROWS, WIDTH], gl.NVMMASharedLayout(128, 16))
     end = gl.allocate_shared_memory(like.dtype, [STAGES, ROWS, SUBTILE], gl.NVMMASharedLayout(32, 16))
-    return pipelines.new(STAGES, 1, 1, (middle, end))
-
-
-@gluon.jit
-def middle_tile(weights: Pipeline, n: gl.tensor, tile: gl.tensor, GROUP: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Where step `n` has the 32 keys from `SUBTILE + tile * TOKENS`."""
-    middle = buffer(weights, n, MIDDLE)
-    ring = reinterpret(middle, middle.dtype, [WIDTH // TOKENS, ROWS, TOKENS], middle.layout)
-    return slot(ring, n.to(gl.uint32) // steps(GROUP) + tile)
+    return pipelines.new(STAGES, 1, READERS, (middle, end))
 
 
 @gluon.constexpr_function
@@ -80,17 +87,23 @@ def steps(group: int) -> int:
 
 
 @gluon.jit
-def place(n: gl.tensor, row: gl.tensor, GROUP: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """The head within the group, and the query within the q tile, of a row of step `n`."""
-    pair = (2 * (n.to(gl.uint32) % steps(GROUP))).to(gl.int32) + row // (2 * SUBTILE)
+def place(step: Step, row: gl.tensor, GROUP: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The head within the group, and the query within the q tile, of a row of the step."""
+    pair = 2 * (step.n - step.done * steps(GROUP)) + row // PAIR
     second = (pair >= steps(GROUP)).to(gl.int32)
     return 2 * (pair - second * steps(GROUP)) + row // SUBTILE % 2, second * SUBTILE + row % SUBTILE
 
 
 @gluon.jit
+def in_first_subtile(step: Step, GROUP: gl.constexpr) -> gl.tensor:
+    """`[ROWS, 1]`."""
+    return (2 * (step.n - step.done * steps(GROUP)) + rows_of(SUBTILE) // PAIR < steps(GROUP))[:, None]
+
+
+@gluon.jit
 def box(tile: gl.shared_memory_descriptor, ROW: gl.constexpr, COLUMN: gl.constexpr) -> gl.shared_memory_descriptor:
     """What one TMA copy moves of a step's tile: 64 columns of a pair of heads."""
-    SHAPE: gl.constexpr = [tile.shape[1] // 32, 2 * SUBTILE, 64]
+    SHAPE: gl.constexpr = [tile.shape[1] // 32, PAIR, 64]
     return reinterpret(tile, tile.dtype, SHAPE, tile.layout).index(COLUMN // 32 + ROW // 32)
 
 
