@@ -1,8 +1,10 @@
-"""Counts what each rank of a context-parallel layer sends, computes and holds, and carries the counts forward.
+"""Counts what each rank of a context-parallel layer sends, computes and holds.
 
     torchrun --standalone --nproc-per-node 4 -m bench.distributed
 
-It runs on CPUs under gloo. Nothing is timed.
+It runs on CPUs under gloo. Nothing is timed. "Sent" leaves out the check's few hundred bytes, "Work" is what the ops
+report to `FlopCounterMode`, "Kept" is what autograd holds between the passes, and "Peak" includes the inputs, the
+gradients, the messages and the `eager` backend's scratch space.
 """
 
 import argparse
@@ -20,8 +22,6 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 from granite_swa_kernels.distributed import Sharding, context_parallel_attention
-from granite_swa_kernels.distributed.full import full_steps
-from granite_swa_kernels.distributed.window import window_routes
 
 from . import memory
 from .__main__ import positive
@@ -31,7 +31,6 @@ from .timing import Fields
 WINDOW = 128
 DTYPE = torch.bfloat16
 SHARDINGS = ("contiguous", "balanced")
-LARGER = ((8, 2**17), (16, 2**18), (64, 2**20))  # ranks and tokens
 
 
 @contextlib.contextmanager
@@ -77,38 +76,18 @@ def count(model: Model, sharding: Sharding, window: int | None, group: dist.Proc
     return {name: [figures[name] for figures in gathered] for name in own}
 
 
-def arithmetic(model: Model, sharding: Sharding, window: int | None) -> Fields:
-    """`count`'s bytes and work, from the routes and the number of scores, without running anything."""
-    token_bytes = 2 * model.kv_heads * model.dim * DTYPE.itemsize
-    sent, work = [], []
-    for rank, chunks in enumerate(sharding.chunks):
-        if window is None:  # The backward pass fetches the keys again.
-            plan, fetches = [step.routes for step in full_steps(sharding, rank)], 2
-        else:
-            plan, fetches = [window_routes(sharding, rank, window - 1)], 1
-        routes = [route for step in plan for route in step.owed * fetches + step.needed]
-        sent.append(token_bytes * sum(len(route.keys) for route in routes if route.peer != rank))
-        scores = sum(int(torch.arange(x.start + 1, x.stop + 1).clamp(max=window or x.stop).sum()) for x in chunks)
-        work.append(14 * model.dim * model.heads * scores)
-    return {"bytes_sent": sent, "flops": work}
-
-
-def tables(figures: Fields) -> list[str]:
-    """The two tables of docs/distributed.md."""
-    texts = []
-    for rows in (figures["counted"], figures["arithmetic"]):
-        held = ["Kept, MB", "Peak, MB"] if "peak_mb" in rows[0] else []
-        header = ["Layer", "Ranks", "Tokens", "Sharding", "Sent, MB", "Work, GFLOP", "Work over the mean", *held]
-        lines = ["| " + " | ".join(header) + " |", "|---" * len(header) + "|"]
-        for row in rows:
-            most = max(row["flops"])
-            cells = ["Window" if row["window"] else "Full", row["ranks"], f"{row['tokens']:,}", row["sharding"]]
-            cells += [f"{max(row['bytes_sent']) / 1e6:,.2f}", f"{most / 1e9:,.1f}"]
-            cells += [f"{most * row['ranks'] / sum(row['flops']):.3f}"]
-            cells += [f"{max(row['bytes_kept']) / 1e6:.1f}", f"{max(row['peak_mb']):.0f}"] if held else []
-            lines.append("| " + " | ".join(map(str, cells)) + " |")
-        texts.append("\n".join(lines))
-    return texts
+def table(rows: Sequence[Fields]) -> str:
+    header = ["Layer", "Ranks", "Tokens", "Sharding", "Sent, MB", "Work, GFLOP", "Work over the mean"]
+    header += ["Kept, MB", "Peak, MB"]
+    lines = ["| " + " | ".join(header) + " |", "|---" * len(header) + "|"]
+    for row in rows:
+        most = max(row["flops"])
+        cells = ["Window" if row["window"] else "Full", row["ranks"], f"{row['tokens']:,}", row["sharding"]]
+        cells += [f"{max(row['bytes_sent']) / 1e6:,.2f}", f"{most / 1e9:,.1f}"]
+        cells += [f"{most * row['ranks'] / sum(row['flops']):.3f}"]
+        cells += [f"{max(row['bytes_kept']) / 1e6:.1f}", f"{max(row['peak_mb']):.0f}"]
+        lines.append("| " + " | ".join(map(str, cells)) + " |")
+    return "\n".join(lines)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -124,25 +103,21 @@ def main(arguments: Sequence[str]) -> None:
         n: dist.new_group(list(range(n))) for n in sorted({n for n in (1, 2, 4, world) if n <= world})
     }
 
-    def cases(sizes: Sequence[tuple[int, int]]) -> Iterator[tuple[Fields, Sharding]]:
-        for window in (WINDOW, None):
-            for ranks, tokens in sizes:
-                for kind in SHARDINGS[:ranks]:
-                    case = {"window": window, "ranks": ranks, "tokens": tokens, "sharding": kind}
-                    yield case, sharding_of(kind, tokens, ranks)
-
     counted = [
-        case | count(model, sharding, case["window"], groups[case["ranks"]])
-        for case, sharding in cases([(ranks, args.tokens) for ranks in groups if dist.get_rank() < ranks])
+        {"window": window, "ranks": ranks, "tokens": args.tokens, "sharding": kind}
+        | count(model, sharding_of(kind, args.tokens, ranks), window, groups[ranks])
+        for window in (WINDOW, None)
+        for ranks in groups
+        if dist.get_rank() < ranks
+        for kind in SHARDINGS[:ranks]
     ]
     if dist.get_rank() == 0:
         figures = {
             "command": f"torchrun --standalone --nproc-per-node {world} -m bench.distributed --tokens {args.tokens}",
             "torch": str(torch.__version__),
             "counted": counted,
-            "arithmetic": [case | arithmetic(model, sharding, case["window"]) for case, sharding in cases(LARGER)],
         }
-        print("Counted, on the busiest rank:\n\n{}\n\nArithmetic:\n\n{}".format(*tables(figures)))
+        print(f"Counted, on the busiest rank:\n\n{table(counted)}")
         if args.output:
             args.output.parent.mkdir(parents=True, exist_ok=True)
             args.output.write_text(json.dumps(figures).replace("{", "\n{").lstrip() + "\n")

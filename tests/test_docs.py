@@ -26,10 +26,12 @@ def test_the_examples_run(page):
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", DOCS / "transformers.md", DOCS / "generation.md"], ids=lambda page: page.name
 )
-def test_the_examples_with_a_model_run_on_a_tiny_one(page, tmp_path):
-    from tests.hf.tiny import stock_model
+def test_the_examples_with_a_model_run_on_a_tiny_one(page, tmp_path, monkeypatch):
+    from tests.hf.tiny import stock_model, tokenizer
 
+    monkeypatch.chdir(tmp_path)
     stock_model().save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
     run_examples(page.read_text().replace("ibm-granite/granite-swash-2b", str(tmp_path)))
 
 

@@ -1,4 +1,4 @@
-"""All that differs between the transformers releases that this package supports: "early" is 5.17, "late" is 5.27."""
+"""What differs between the transformers releases that this package supports: "early" is 5.17, "late" is 5.27."""
 
 import inspect
 from collections.abc import Iterator, Mapping

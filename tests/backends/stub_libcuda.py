@@ -141,8 +141,9 @@ def compare(stub):
 
 def time():
     for name, call in calls(16).items():
-        call()
-        print(f"{min(timeit.repeat(call, number=200, repeat=25)) / 200 * 1e6:7.1f} us  {name}")
+        first = timeit.timeit(call, number=1)  # With an empty TRITON_CACHE_DIR, that is the time to compile.
+        later = min(timeit.repeat(call, number=200, repeat=25)) / 200
+        print(f"{first:5.1f} s, then {later * 1e6:5.1f} us  {name}")
 
 
 if __name__ == "__main__":

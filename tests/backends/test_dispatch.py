@@ -58,8 +58,9 @@ def test_determinism_keeps_every_kernel_that_repeats(way, launched):
 
 
 def no_gluon(monkeypatch):
+    """A name goes, as between releases. Triton's own compiler needs the module."""
     monkeypatch.delitem(sys.modules, "granite_swa_kernels.backends.hopper.launch", raising=False)
-    monkeypatch.setitem(sys.modules, "triton.experimental.gluon.language", None)
+    monkeypatch.delattr("triton.experimental.gluon.language.NVMMASharedLayout")
     return "do not import"
 
 

@@ -26,6 +26,7 @@ def compiled(*arguments):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_entry_compiles_and_fits(capability, runner):
     if runner == "gpu":

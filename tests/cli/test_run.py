@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.hf.tiny import VOCAB, stock_model
+from tests.hf import tiny
+from tests.hf.tiny import stock_model
 
 RUN = ["-m", "granite_swa_kernels", "run"]
 ENVIRONMENT = os.environ | {
@@ -119,9 +119,7 @@ def test_transformers_serve(folder):
     if not transformers.utils.import_utils.is_serve_available():
         pytest.skip("needs FastAPI, uvicorn and openai")
     prompt = [5, 17, 3, 88, 41, 9, 61]
-    words = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="0")
+    tokenizer = tiny.tokenizer(eos_token="0")
     tokenizer.chat_template = " ".join(map(str, prompt))
     tokenizer.save_pretrained(folder / "model")
     with socket.create_server(("127.0.0.1", 0)) as free:

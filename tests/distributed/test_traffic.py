@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from bench import distributed as bench
@@ -12,6 +13,8 @@ from bench.cases import MODELS, Model
 from granite_swa_kernels.backends import plans
 from granite_swa_kernels.backends.eager import passes
 from granite_swa_kernels.distributed import Sharding, exchange
+from granite_swa_kernels.distributed.full import full_steps
+from granite_swa_kernels.distributed.window import window_routes
 
 from . import ranks
 from .test_context_attention import run_shard, small_call
@@ -21,6 +24,22 @@ MODEL = Model("small", 4, 2, 64, layers=1, full_layers=1)
 TOKEN_BYTES = 2 * 2 * 64 * 2
 
 
+def arithmetic(model, sharding, window):
+    """`bench.count`'s bytes and work, from the routes and the number of scores, without running anything."""
+    token_bytes = 2 * model.kv_heads * model.dim * bench.DTYPE.itemsize
+    sent, work = [], []
+    for rank, chunks in enumerate(sharding.chunks):
+        if window is None:  # The backward pass fetches the keys again.
+            plan, fetches = [step.routes for step in full_steps(sharding, rank)], 2
+        else:
+            plan, fetches = [window_routes(sharding, rank, window - 1)], 1
+        routes = [route for step in plan for route in step.owed * fetches + step.needed]
+        sent.append(token_bytes * sum(len(route.keys) for route in routes if route.peer != rank))
+        scores = sum(int(torch.arange(x.start + 1, x.stop + 1).clamp(max=window or x.stop).sum()) for x in chunks)
+        work.append(14 * model.dim * model.heads * scores)
+    return {"bytes_sent": sent, "flops": work}
+
+
 def counts():
     size, rank, world = dist.get_world_size(), dist.get_rank(), dist.group.WORLD
     found = {}
@@ -28,7 +47,7 @@ def counts():
         for kind in bench.SHARDINGS:
             sharding = bench.sharding_of(kind, tokens, size)
             found[window, tokens, kind] = figures = bench.count(MODEL, sharding, window, world)
-            assert bench.arithmetic(MODEL, sharding, window).items() <= figures.items()
+            assert arithmetic(MODEL, sharding, window).items() <= figures.items()
 
     for kind in bench.SHARDINGS:
         assert found[16, 256, kind]["bytes_sent"] == found[16, 1024, kind]["bytes_sent"]
@@ -123,10 +142,9 @@ def test_messages_overlap_the_work_in_an_order_that_suits_nccl():
     ranks.run(4, orders)
 
 
-def test_the_docs_hold_the_committed_counts():
+def test_the_committed_counts_still_hold():
     figures = json.loads((ROOT / "bench" / "results" / "distributed" / "counts.json").read_text())
-    for table in bench.tables(figures):
-        assert table in (ROOT / "docs" / "distributed.md").read_text()
-    for row in figures["counted"] + figures["arithmetic"]:
+    assert "| Full | 4 | 4,096 | balanced | 15.73 | 75.2 | 1.000 |" in bench.table(figures["counted"])
+    for row in figures["counted"]:
         sharding = bench.sharding_of(row["sharding"], row["tokens"], row["ranks"])
-        assert bench.arithmetic(MODELS["2b"], sharding, row["window"]).items() <= row.items()
+        assert arithmetic(MODELS["2b"], sharding, row["window"]).items() <= row.items()

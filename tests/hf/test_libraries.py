@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from granite_swa_kernels import GraniteSWAForCausalLM, hf
 from granite_swa_kernels.hf.cache import RingLayer
 
+from . import tiny
 from .test_rope import Rotations
-from .tiny import CACHE, DEVICE, PADDING, VOCAB, assert_same, assert_same_generation, generate, stock_model, tokens
+from .tiny import CACHE, DEVICE, PADDING, assert_same, assert_same_generation, generate, stock_model, tokens
 
 LOADERS = {
     "wrapper": GraniteSWAForCausalLM.from_pretrained,
@@ -24,13 +24,9 @@ load_stock = transformers.AutoModelForCausalLM.from_pretrained
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A checkpoint whose words are the numbers of their tokens."""
     path = tmp_path_factory.mktemp("checkpoint")
     stock_model().save_pretrained(path)
-    words = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    special = {"pad_token": "0", "eos_token": "96", "padding_side": "left"}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(path)
+    tiny.tokenizer(eos_token="96", padding_side="left").save_pretrained(path)
     return str(path)
 
 

@@ -12,6 +12,7 @@ from tests.cli.test_commands import printed
 
 from .tiny import DEVICE, generate
 
+pytestmark = pytest.mark.slow
 PROMPT = "The capital of France is"
 STORY = (
     "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote the weather in his book. "

@@ -3,7 +3,8 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from granite_swa_kernels import GraniteSWAForCausalLM, hf
 from granite_swa_kernels.hf import compat
@@ -103,3 +104,10 @@ def generate(model, ids, **options):
 def assert_same_generation(actual, expected):
     torch.testing.assert_close(actual.sequences, expected.sequences)
     assert_same(actual.logits, expected.logits)
+
+
+def tokenizer(**special):
+    """Its words are the numbers of their tokens."""
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", **special)
