@@ -118,16 +118,13 @@ def _scales(problem: CacheProblem, rows: slice) -> list[Any]:
 
 def _piece(problem: CacheProblem, rows: slice, start: int, stop: int, end: int, new: list[Tensor]) -> Problem:
     """Attention over the tokens `[start, stop)` of `end`. The last of them are `new`, and the others in the cache."""
-    q, count = problem.q[rows], new[0].shape[1] if new else 0
-    index, shown = _slots(problem, rows, start, stop - count)
+    q, (index, shown) = problem.q[rows], _slots(problem, rows, start, stop, gathered=bool(new))
     seen = [problem.k_cache[index], problem.v_cache[index]]
-    if new:
-        seen = [torch.cat(pair, 1) for pair in zip(seen, new, strict=True)]
+    for copy, x in zip(seen, new, strict=False):
+        copy[:, stop - start - problem.new_tokens :] = x
     if problem.quantised:
         wide = torch.promote_types(q.dtype, torch.float32)
         seen = [x.to(wide).mul_(scale) for x, scale in zip(seen, _scales(problem, rows), strict=True)]
-    if new and shown is not None:
-        shown = _slots(problem, rows, start, stop)[1]
     if problem.key_mask is not None:
         mask = problem.key_mask[rows, start:stop]
         mask = F.pad(mask, (0, stop - start - mask.shape[1]), value=True)
@@ -149,14 +146,20 @@ def _append(problem: CacheProblem, rows: slice, length: int, new: list[Tensor]) 
             cache[index[0][present], index[1][present]] = x[present]
 
 
-def _slots(problem: CacheProblem, rows: slice, start: int, stop: int) -> tuple[tuple[Any, Any], Tensor | None]:
-    """An index of the tokens `[start, stop)` into a cache and, if it is paged, which of them have a page."""
+def _slots(
+    problem: CacheProblem, rows: slice, start: int, stop: int, gathered: bool = False
+) -> tuple[tuple[Any, Any], Tensor | None]:
+    """An index of the tokens `[start, stop)` into a cache and, if some lack a page, which of them have one.
+
+    A `gathered` index gives a copy, and never a view.
+    """
     start, stop = start % problem.capacity, start % problem.capacity + stop - start
-    if problem.block_table is None and stop <= problem.capacity:
+    if problem.block_table is None and stop <= problem.capacity and not gathered:
         return (rows, slice(start, stop)), None
     slot = torch.arange(start, stop, device=problem.q.device) % problem.capacity
     if problem.block_table is None:
         return (rows, slot), None
     page_size = problem.k_cache.shape[1]
     page = problem.block_table[rows, slot // page_size]
-    return (page.clamp(min=0), (slot % page_size).expand_as(page)), page >= 0
+    within = (slot % page_size).expand_as(page)
+    return ((page, within), None) if (present := page >= 0).all() else ((page.clamp(min=0), within), present)
