@@ -310,7 +310,8 @@ def cuda(tmp_path_factory):
     if not (shutil.which("nvcc") and shutil.which("cmake")):
         pytest.skip("needs nvcc and cmake")
     build = tmp_path_factory.mktemp("cuda")
-    flags = subprocess.check_output([sys.executable, "-m", "ptxsim", "link-flags"], text=True).strip()
+    command = [sys.executable, "-m", "ptxsim", "link-flags"]
+    flags = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True).strip()
     source = Path(__file__).parent / "cuda"
     subprocess.run(["cmake", "-S", source, "-B", build, f"-DCMAKE_MODULE_LINKER_FLAGS={flags}"], check=True)
     subprocess.run(["cmake", "--build", build, "-j2"], check=True)
