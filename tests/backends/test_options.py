@@ -15,6 +15,12 @@ def test_float32_is_not_rounded_to_tf32(window, backend, device):
     random_call(device, torch.float32, (2, 150), heads=(4, 2), dim=64, window=window).verify(backend)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(3000, 20), (20, 6000)])
+def test_long_sums_in_float32_are_as_accurate_as_torchs(queries, keys, backend, device):
+    call = random_call(device, torch.float32, (1, queries), (1, keys), heads=(4, 2), dim=64, causal=False)
+    call.replace(v=call.v + 1).verify(backend)
+
+
 @pytest.mark.parametrize("window", [9, None])
 def test_float64(window, device):
     results = random_call(device, torch.float64, (2, 70), dim=16, window=window).verify("auto")

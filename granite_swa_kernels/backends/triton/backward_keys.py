@@ -6,7 +6,7 @@ import triton.language as tl
 from ..common.arguments import SIZES, View
 from ..common.softmax import LOG2E, statistics
 from ..common.visibility import Batching, Sizes, locate, on_edge, queries_of, restrict, seen_keys, unmasked
-from .tiles import Scoring, at_run, dropout, load, padded, scores, steps, store
+from .tiles import Scoring, add_product, at_run, dropout, load, padded, scores, steps, store
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -67,9 +67,9 @@ def backward_keys(
             x = restrict(x, sequence.queries, keys[:, None], begin, row[None, :])
         p = tl.exp2(x)
         kept = dropout(p, scoring, index + row[None, :], keys[:, None])
-        dv_tile = tl.dot(kept.to(q_tile.dtype), dout_tile, dv_tile, input_precision=PRECISION)
+        dv_tile = add_product(dv_tile, kept, dout_tile, PRECISION)
         ds = p * (dropout(dp, scoring, index + row[None, :], keys[:, None]) - row_delta[None, :]) * slope
-        dk_tile = tl.dot(ds.to(q_tile.dtype), q_tile, dk_tile, input_precision=PRECISION)
+        dk_tile = add_product(dk_tile, ds, q_tile, PRECISION)
     owned = keys < sequence.k_end  # in another form than above, which would stay in registers through the loop
     begin, end = seen_keys(sequence)
     seen = unmasked(batching, sizes, sequence, keys, (keys >= begin) & (keys < end))[:, None]

@@ -8,7 +8,21 @@ import triton.language as tl
 from ..common.arguments import SIZES, View
 from ..common.softmax import LOG2E, NO_MAX, statistics
 from ..common.visibility import Batching, Sequence, Sizes, apply_mask
-from .tiles import Keys, Rows, Scoring, at_rows, dropout, load, load_keys, padded, query_tile, scores, steps, store
+from .tiles import (
+    Keys,
+    Rows,
+    Scoring,
+    add_product,
+    at_rows,
+    dropout,
+    load,
+    load_keys,
+    padded,
+    query_tile,
+    scores,
+    steps,
+    store,
+)
 
 
 class Queries(NamedTuple):
@@ -50,7 +64,7 @@ def _add_dq(
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     ds = weights.p * (weights.dp - delta[:, None]) * weights.slope
-    return tl.dot(ds.to(k_tile.dtype), k_tile, dq, input_precision=PRECISION)
+    return add_product(dq, ds, k_tile, PRECISION)
 
 
 @triton.jit(do_not_specialize=SIZES)

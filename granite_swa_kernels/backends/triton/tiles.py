@@ -185,6 +185,16 @@ def scores(a: tl.tensor, b: tl.tensor, scoring: Scoring, PRECISION: tl.constexpr
 
 
 @triton.jit
+def add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Without tensor cores, `acc` would be rounded after every term, so each product is first summed by itself."""
+    if PRECISION == "ieee":  # Triton would fold a plain sum back into the dot
+        acc = tl.fma(tl.dot(a.to(b.dtype), b, input_precision=PRECISION), 1.0, acc)
+    else:
+        acc = tl.dot(a.to(b.dtype), b, acc, input_precision=PRECISION)
+    return acc
+
+
+@triton.jit
 def dropout(x: tl.tensor, scoring: Scoring, row: tl.tensor, key: tl.tensor) -> tl.tensor:
     """Drops the same elements whatever the tiling. Philox keys each row, and a cheap hash spreads that over slots."""
     if scoring.dropout_p is not None:
@@ -214,4 +224,4 @@ def accumulate(
     p = tl.exp2(x * scale - row_max[:, None])
     row_sum = state.row_sum * decay + tl.sum(p, 1)
     p = dropout(p, scoring, rows.index[:, None], keys[None, :])
-    return Running(row_max, row_sum, tl.dot(p.to(v.dtype), v, state.acc * decay[:, None], input_precision=PRECISION))
+    return Running(row_max, row_sum, add_product(state.acc * decay[:, None], p, v, PRECISION))
