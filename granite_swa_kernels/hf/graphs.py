@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry, register_flop_formula
 
+from ..api import _reach
 from ..backends.problem import Gradients, empty_results
 from ..ops import attention as ops
 from ..ops.arguments import Attention, AttentionBackward
@@ -37,8 +38,7 @@ def attention_in_documents(
         q, k, v = ops.autocast_inputs((q, k, v))
     offsets, offset = (mask.q_offset, None) if isinstance(mask.q_offset, Tensor) else (None, mask.q_offset)
     seed = torch.randint(2**62, (), device=q.device) if dropout_p else None
-    left = None if mask.window is None else mask.window - 1
-    options = offset, left, 0 if mask.causal else left, scale, dropout_p, softcap, "auto"
+    options = offset, *_reach(mask.window, mask.causal), scale, dropout_p, softcap, "auto"
     op = _UNCAPTURED if mask.fallback else _CAPTURED
     out: Tensor = op(q, k, v, sinks, mask.key_mask, offsets, *documents, seed, *options)[0]
     return out

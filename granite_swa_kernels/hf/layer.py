@@ -136,7 +136,7 @@ def _decodes(mask: Mask, options: dict[str, Any]) -> bool:
 def _with_4d_mask(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
-    scoring(options)
+    scoring(options)  # for its refusals
     if isinstance(mask, Tensor) and mask.ndim == 4:
         return _stock_eager(module, q, k, v, mask, options)
     got = f"shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__

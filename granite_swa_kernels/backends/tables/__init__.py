@@ -26,9 +26,14 @@ def class_of(problem: Problem | CacheProblem, work: str | None = None) -> str:
     else:
         cu, v = problem.cu_seqlens_q, problem.v
         few = q.shape[-3] * problem.group <= FEW_ROWS * (1 if cu is None else cu.shape[0] - 1)
-        work = work or ("decode" if few else "window" if problem.width <= NARROW else "full")
+        work = work or ("decode" if few else prefill_work(problem))
     dim = max(q.shape[-1], v.shape[-1])
     return str(ProblemClass(work, 64 if dim <= 64 else 128 if dim <= 128 else 256, 8 * q.element_size()))
+
+
+def prefill_work(problem: Problem | CacheProblem) -> str:
+    """The work of its class, if it has many queries."""
+    return "window" if problem.width <= NARROW else "full"
 
 
 def entry(problem: Problem | CacheProblem, work: str | None = None) -> Entry:
@@ -39,7 +44,7 @@ def preferred(problem: Problem | CacheProblem, which: Pass) -> tuple[str, ...]:
     """The backends that `auto` tries before `triton`."""
     if not isinstance(problem, CacheProblem):
         return (entry(problem)[which],)
-    hopper = entry(problem, "window" if problem.width <= NARROW else "full")["forward"] == "hopper"
+    hopper = entry(problem, prefill_work(problem))["forward"] == "hopper"
     return ("hopper", decoder(problem)) if hopper else (decoder(problem),)
 
 

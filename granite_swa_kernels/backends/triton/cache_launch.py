@@ -11,7 +11,7 @@ from ..common import decoding, dependent
 from ..common.arguments import contiguous, matrix_strides, view
 from ..common.decoding import Append, Decoder, Division, Prefiller, Tensors
 from ..common.launching import launch
-from ..problem import NARROW, CacheProblem
+from ..problem import CacheProblem
 from ..recording import each_call
 from ..registry import spelled
 from . import options
@@ -37,7 +37,7 @@ def decoder(problem: CacheProblem) -> Decoder:
 
 
 def prefiller(problem: CacheProblem) -> Prefiller:
-    tiles = tables.options(options.FORWARD, problem, "window" if problem.width <= NARROW else "full")
+    tiles = tables.options(options.FORWARD, problem, tables.prefill_work(problem))
     return Prefiller(tiles.ROWS, problem.group, partial(_prefill, tiles))
 
 
