@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch._inductor.config
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -20,8 +19,6 @@ OPS = torch.ops.granite_swa
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):  # Probing for vector instructions takes a minute.
-        yield
 
 
 def call_of(layout, device, dtype, batch=2, tokens=37):
