@@ -12,9 +12,10 @@ from . import flops
 from .arguments import KVCache, KVCacheOut
 from .cache_checks import check_out, checked_cache_problem
 from .checks import FLOATS
-from .op import Op
+from .op import Op, apply
 
 Results = tuple[Tensor, Tensor]
+_NO_GRADIENT = "attention_with_kvcache has no gradient, and an input requires one: call it under torch.no_grad()"
 
 
 def attend(a: Any) -> Any:
@@ -22,6 +23,8 @@ def attend(a: Any) -> Any:
     read, append = (READ, APPEND) if isinstance(a, KVCache) else (READ_OUT, APPEND_OUT)
     op = read if a.k is None else append
     if (run := op.direct(a)) is None and (run := op.direct(a := op.converted(a))) is None:
+        if torch.is_grad_enabled() and _requiring_gradients(a):
+            raise NotImplementedError(_NO_GRADIENT)
         return op.overload(*a)
     return _with_autograd(a, run)
 
@@ -50,11 +53,30 @@ def _fake_out(a: Any) -> Tensor:
     return empty_lse(a.q)
 
 
+def _requiring_gradients(a: Any) -> list[Tensor]:
+    return [x for x in a if isinstance(x, Tensor) and x.requires_grad]
+
+
+class _RefusesBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: KVCache, run: Any, *inputs: Tensor) -> Any:
+        return _with_autograd(a, run)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        raise NotImplementedError(_NO_GRADIENT)
+
+
+def _in_a_program(a: KVCache, run: Callable[[Any], Any]) -> Any:
+    """A step that was exported under `no_grad` may be called without it, so the op refuses only a backward pass."""
+    if torch.is_grad_enabled() and (inputs := _requiring_gradients(a)):
+        return apply(_RefusesBackward, a, run, *inputs)
+    return _with_autograd(a, run)
+
+
 def _with_autograd(a: Any, run: Callable[[Any], Any]) -> Any:
-    if torch.is_grad_enabled() and any([isinstance(x, Tensor) and x.requires_grad for x in a]):  # noqa: C419
-        raise NotImplementedError(
-            "attention_with_kvcache has no gradient, and an input requires one: call it under torch.no_grad()"
-        )
+    if torch.is_grad_enabled() and _requiring_gradients(a):
+        raise NotImplementedError(_NO_GRADIENT)
     results = run(a)
     if a.k is not None:
         torch._C._increment_version((a.k_cache, a.v_cache))  # so that autograd notices if it saved the old contents
@@ -80,6 +102,6 @@ READ_OUT = Op("_read_kvcache_out", KVCacheOut, _attend_out, _fake_out, results=1
 attention_with_kvcache, read_kvcache = APPEND.overload, READ.overload
 
 for _op in (APPEND, READ, APPEND_OUT, READ_OUT):
-    _op.register_autograd(_with_autograd)
+    _op.register_autograd(_in_a_program if _op.record is KVCache else _with_autograd)
     _op.register_autocast(_cast, attend)
     _op.register_flops(lambda a: flops.cache_flops(checked_cache_problem(a)))

@@ -51,4 +51,9 @@ def test_a_step_on_the_cache_that_the_model_returned(cache_kind, switch, strict)
     program = torch.export.export(ours, (), step | {CACHE: cache_of(first)}, strict=strict).module()
     for cache in (copy.deepcopy(cache_of(first)), cache_of(second)):
         assert_same(program(**step, **{CACHE: cache}).logits, expected)
+    with torch.enable_grad():
+        logits = program(**step, **{CACHE: copy.deepcopy(cache_of(first))}).logits
+        assert_same(logits, expected)
+        with pytest.raises(NotImplementedError, match="no gradient"):
+            logits.sum().backward()
     assert_same(ours(**step, **{CACHE: cache_of(first)}).logits, expected)
