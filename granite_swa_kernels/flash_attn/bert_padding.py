@@ -1,8 +1,18 @@
 """flash-attn's helpers between padded batches and packed tokens. All are differentiable."""
 
+from importlib import import_module
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def __getattr__(name: str) -> Any:
+    """flash-attn's module imports these from einops, and OpenRLHF and verl take them from it."""
+    if name in ("rearrange", "repeat"):
+        return getattr(import_module("einops"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:

@@ -58,3 +58,10 @@ def test_unused_tokens_are_packed_but_not_counted():
     assert (tokens[:, 0].tolist(), cu.tolist(), longest, counts.tolist()) == ([0, 1, 2, 4], [0, 3, 4], 3, [2, 1])
     with pytest.raises(ValueError, match=r"attention_mask must have shape \[2, 4\], got \[2, 3\]"):
         unpad_input(torch.ones(2, 4, 1), used[:, :3])
+
+
+def test_bert_padding_hands_on_einops():
+    einops = pytest.importorskip("einops")
+    from granite_swa_kernels.flash_attn.bert_padding import rearrange, repeat
+
+    assert (rearrange, repeat) == (einops.rearrange, einops.repeat)
