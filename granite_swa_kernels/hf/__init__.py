@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from .adapters import train_sinks
 from .cache import in_place
+from .configs import MODEL_TYPES
 from .layer import NAME, PAGED_NAME, PARALLEL_NAME, attention_forward, paged_attention_forward
 from .mask import build_mask
 from .models import GraniteSWAConfig, GraniteSWAForCausalLM, GraniteSWAModel, enable
@@ -24,12 +25,6 @@ AttentionInterface.register(NAME, attention_forward)
 AttentionInterface.register(PAGED_NAME, paged_attention_forward)
 AttentionInterface.register(PARALLEL_NAME, parallel_attention_forward)
 AttentionMaskInterface.register(NAME, build_mask)
-
-# The models that the tests hold to eager attention, and that `granite-swa run` enables.
-MODEL_TYPES = (
-    *("granite_swa", "granitemoe_swa", "gpt_oss", "flint", "mimo_v2_flash", "openai_privacy_filter"),
-    *("gemma2", "gemma3_text", "mistral", "qwen3"),
-)
 
 __all__ = [
     "MODEL_TYPES",

@@ -5,8 +5,6 @@ this package.
 """
 
 import contextlib
-import traceback
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,8 +16,9 @@ from torch import Tensor, nn
 from .override import Override
 
 Model = TypeVar("Model", bound=nn.Module)
-# Attributes of an attention module: its sinks before `train_sinks`, and whether an adapter has replaced them.
-_UNTRAINED, _FROM_ADAPTER = "_untrained_sinks", "_sinks_from_adapter"
+# Attributes of an attention module: its sinks before `train_sinks`, and when the reference was added.
+UNTRAINED, _OF_REFERENCE = "_untrained_sinks", "_reference_sinks"
+_REFERENCE = "ref"  # TRL's name for the frozen copy that it makes of an adapter which is already trained
 
 
 def train_sinks(model: Model) -> Model:
@@ -31,18 +30,18 @@ def train_sinks(model: Model) -> Model:
         raise TypeError(
             f"train_sinks needs the model from get_peft_model or PeftModel.from_pretrained, got {type(model).__name__}"
         )
-    if not (layers := _with_sinks(model)):
+    if not any("sinks" in x._parameters for x in model.modules()):
         raise ValueError(f"train_sinks found no sinks in this {type(model).__name__}")
     # PEFT keeps adapters in float32, since in 16 bits a small update is rounded away.
     dtypes = {x.dtype for x in model.parameters() if x.requires_grad}
-    for layer in layers.values():
-        if not hasattr(layer, _UNTRAINED):
-            layer.register_buffer(_UNTRAINED, layer.sinks.detach().clone(), persistent=False)
+    for layer in with_sinks(model).values():
+        if not hasattr(layer, UNTRAINED):
+            layer.register_buffer(UNTRAINED, layer.sinks.detach().clone(), persistent=False)
         if torch.float32 in dtypes:
             layer.sinks.data = layer.sinks.data.float()
         layer.sinks.requires_grad_()
-    SaveWithSinks(model)
-    DisableWithSinks(model)
+    for override in (SaveWithSinks, DisableWithSinks, AddWithSinks, SetWithSinks):
+        override(model)
     return model
 
 
@@ -83,50 +82,53 @@ class DisableWithSinks(Override):
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
         model = self.model
-        layers = [x for x in _with_sinks(model).values() if hasattr(x, _UNTRAINED) and "sinks" not in vars(x)]
+        before = {layer: vars(layer).get("sinks") for layer in _trained(model)}
         with type(model).disable_adapter(model):
-            for layer in layers:
-                vars(layer)["sinks"] = getattr(layer, _UNTRAINED)  # found before the parameter is
+            for layer in before:
+                _shadow(layer, getattr(layer, UNTRAINED))
             try:
                 yield
             finally:
-                for layer in layers:
-                    del vars(layer)["sinks"]
+                for layer, sinks in before.items():
+                    _shadow(layer, sinks)
 
 
-def watch(model: nn.Module) -> None:
-    """Makes the model warn when an adapter is about to be saved without sinks that differ from the base model's."""
-    if _with_sinks(model) and _warn_of_loss not in model._state_dict_hooks.values():
-        model.register_state_dict_post_hook(_warn_of_loss)
-        model.register_load_state_dict_pre_hook(_note_adapter)
+class AddWithSinks(Override):
+    name = "add_adapter"
+
+    def __call__(self, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        model = self.model
+        type(model).add_adapter(model, adapter_name, *args, **kwargs)
+        for layer in _trained(model) if adapter_name == _REFERENCE else ():
+            layer.register_buffer(_OF_REFERENCE, _whole(layer.sinks).to(layer.sinks.device), persistent=False)
 
 
-def _note_adapter(model: nn.Module, state: dict[str, Tensor], prefix: str, *unused: Any) -> None:
-    if _runs_inside("set_peft_model_state_dict"):
-        for name, layer in _with_sinks(model).items():
-            if f"{prefix}{name}.sinks" in state:
-                setattr(layer, _FROM_ADAPTER, True)
+class SetWithSinks(Override):
+    """The reference must not learn when it is an adapter either."""
+
+    name = "set_adapter"
+
+    def __call__(self, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        model = self.model
+        type(model).set_adapter(model, adapter_name, *args, **kwargs)
+        for layer in _trained(model):
+            frozen = getattr(layer, _OF_REFERENCE, getattr(layer, UNTRAINED))
+            _shadow(layer, frozen if adapter_name == _REFERENCE else None)
 
 
-def _warn_of_loss(model: nn.Module, *unused: Any) -> None:
-    changed = [x for x in _with_sinks(model).values() if x.sinks.requires_grad or hasattr(x, _FROM_ADAPTER)]
-    adapted = any(type(x).__module__.startswith("peft.") for x in model.modules())
-    unsaved = adapted and any(not hasattr(x, _UNTRAINED) and x.sinks.requires_grad for x in changed)
-    if unsaved or (changed and _runs_inside("get_peft_model_state_dict")):
-        warnings.warn(
-            "PEFT leaves this model's trained sinks out of its adapter. "
-            "Call granite_swa_kernels.hf.train_sinks(model), and then save with model.save_pretrained.",
-            stacklevel=2,
-        )
+def _shadow(layer: nn.Module, sinks: Tensor | None) -> None:
+    """Unless they are None, these sinks are found before the parameter is."""
+    vars(layer).pop("sinks", None)
+    if sinks is not None:
+        vars(layer)["sinks"] = sinks
 
 
-def _runs_inside(function: str) -> bool:
-    """PEFT goes through the model's whole state dict, and tells the model nothing else."""
-    return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(None))
-
-
-def _with_sinks(model: nn.Module) -> dict[str, Any]:
+def with_sinks(model: nn.Module) -> dict[str, Any]:
     return {name: x for name, x in model.named_modules() if "sinks" in x._parameters and not _is_pefts(name)}
+
+
+def _trained(model: nn.Module) -> list[Any]:
+    return [x for x in with_sinks(model).values() if hasattr(x, UNTRAINED)]
 
 
 def _is_pefts(name: str) -> bool:

@@ -9,10 +9,16 @@ from typing import Any
 import transformers
 from huggingface_hub.dataclasses import strict
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from .layer import NAME
 from .override import Override
+
+# The models that the tests hold to eager attention, and that `granite-swa run` enables.
+MODEL_TYPES = (
+    *("granite_swa", "granitemoe_swa", "gpt_oss", "flint", "mimo_v2_flash", "openai_privacy_filter"),
+    *("gemma2", "gemma3_text", "mistral", "qwen3"),
+)
 
 
 class _GivesWeights:
@@ -42,17 +48,14 @@ class GraniteSWAConfig(_GivesWeights, transformers.GraniteSWAConfig):
     pass
 
 
-@strict
-class GraniteMoeSWAConfig(_GivesWeights, transformers.GraniteMoeSWAConfig):
-    pass
+def _subclass(stock: Any) -> Any:
+    """It becomes a name of this module, where pickle looks for it."""
+    if stock.__name__ not in globals():
+        globals()[stock.__name__] = strict(type(stock.__name__, (_GivesWeights, stock), {"__module__": __name__}))
+    return globals()[stock.__name__]
 
 
-@strict
-class GptOssConfig(_GivesWeights, transformers.GptOssConfig):
-    pass
-
-
-_OWN_CLASSES = {x.__bases__[1]: x for x in _GivesWeights.__subclasses__()}
+_OWN_CLASSES = {CONFIG_MAPPING[x]: _subclass(CONFIG_MAPPING[x]) for x in MODEL_TYPES if x in CONFIG_MAPPING}
 
 
 class SetAttention(Override):
@@ -70,13 +73,20 @@ class SetAttention(Override):
                         module.config._attn_implementation_internal = part.config._attn_implementation
 
 
-def own_configs(model: PreTrainedModel, holder: nn.Module) -> None:
+def copy_configs(model: PreTrainedModel, holder: nn.Module) -> None:
     """Gives `model`, and what wraps it in `holder`, configs that no other model has."""
     copies: dict[int, Any] = {}
     wrappers = [x for x in _configured(holder) if x.config is model.config and model in x.modules()]
     for module in dict.fromkeys([*_configured(model), *wrappers]):
-        config = module.config = copy.deepcopy(module.config, copies)
-        config.__class__ = _OWN_CLASSES.get(type(config), type(config))
+        module.config = copy.deepcopy(module.config, copies)
+
+
+def own_configs(model: PreTrainedModel) -> None:
+    """Takes the configs that `model` has as its own. `enable` then copies them neither for it nor for a part of it."""
+    for module in _configured(model):
+        module.config.__class__ = _OWN_CLASSES.get(type(module.config), type(module.config))
+        if isinstance(module, PreTrainedModel):
+            SetAttention(module)
 
 
 def _configured(model: nn.Module) -> list[Any]:

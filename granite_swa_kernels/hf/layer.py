@@ -64,7 +64,7 @@ def _attend(
     batch = q.shape[0]
     documents = mask.documents(batch, options, module)
     documents = None if documents is None else documents.to(q.device)
-    if options.get("output_attentions", mask.weights):
+    if options.get("output_attentions") or mask.weights:
         return _stock_eager(module, q, k, v, mask.dense(batch, documents, q.device), options)
     dropout_p = options.get("dropout", 0.0)
     shared = {"window": window, "scale": scale, "causal": mask.causal, "dropout_p": dropout_p, "softcap": softcap}
@@ -128,7 +128,7 @@ def _decodes(mask: Mask, options: dict[str, Any]) -> bool:
         mask.first is False
         and mask.causal
         and mask.tokens <= DECODE_TOKENS
-        and not (torch.is_grad_enabled() or options.get("dropout") or options.get("output_attentions", mask.weights))
+        and not (torch.is_grad_enabled() or options.get("dropout") or options.get("output_attentions") or mask.weights)
         and options.get("cu_seq_lens_q") is None
     )
 

@@ -37,7 +37,7 @@ class Mask:
     kv_offset: int | Tensor  # tokens that have left the cache
     token_mask: Tensor | None  # [B, T], from the first token of the text
     first: bool | Tensor  # whether the queries are all the tokens so far
-    weights: bool  # whether the config asks for the attention weights
+    weights: bool  # whether the call, or else the config, asks for the attention weights
     fallback: bool  # whether the eager backend runs on a GPU, where it reads lengths and offsets on the host
     offloaded: Any  # the cache, if it is offloaded
     # Lists, so that the copies from `to` share them.
@@ -166,9 +166,11 @@ def build_mask(
             first = True
 
     cache, arguments = forward_call()
+    known = arguments or {}
     # The subtraction also copies a tensor offset, which the cache advances in place before attention runs.
     keys = q_offset - kv_offset, kv_length, kv_offset, token_mask
-    setting = bool(config.output_attentions), takes_fallback(device, dtype), offloaded(cache)
+    weights = bool(known.get("output_attentions", config.output_attentions))
+    setting = weights, takes_fallback(device, dtype), offloaded(cache)
     mask = Mask(q_length, causal, window, *keys, first, *setting)
     if first is False:
         return mask
@@ -176,7 +178,6 @@ def build_mask(
     # transformers withdraws its permission to skip the mask when it folds documents into `mask_function`.
     plain = allow_is_causal_skip if causal else allow_is_bidirectional_skip
     folded = not plain and cache is None and token_mask is None and q_length > 1
-    known = arguments or {}
     given, positions = known.get("cu_seq_lens_q") is not None, known.get("position_ids")
     if known.get("block_sequence_ids") is not None:
         raise NotImplementedError(_OVERLAY)

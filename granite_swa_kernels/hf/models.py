@@ -7,12 +7,13 @@ import copy
 from importlib import import_module
 from typing import Any, TypeVar
 
+import torch
 import transformers
 from huggingface_hub.dataclasses import strict
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from . import adapters, configs
+from . import configs, lost_sinks
 from .batching import InitContinuousBatching
 from .generation import REPLAYS, PrepareCache, new_cache
 from .layer import NAME
@@ -41,12 +42,12 @@ def enable(model: Model, *, liger: bool = False, replay: bool = True) -> Model:
     if liger:
         import_module(".liger", __package__).apply(outer)
     if configs.SetAttention.name not in vars(outer):
-        configs.own_configs(outer, model)
-        configs.SetAttention(outer)
+        configs.copy_configs(outer, model)
+        configs.own_configs(outer)
     outer.set_attn_implementation(NAME)
     if _before_forward not in outer.base_model._forward_pre_hooks.values():
         outer.base_model.register_forward_pre_hook(_before_forward, with_kwargs=True)
-    adapters.watch(outer.base_model)
+    lost_sinks.watch(outer.base_model)
     for part in reversed(parts):  # inner models first, so that each module follows its own model's config
         fuse(part)
     if isinstance(outer, GenerationMixin):
@@ -60,6 +61,8 @@ def enable(model: Model, *, liger: bool = False, replay: bool = True) -> Model:
 def _before_forward(
     model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        lost_sinks.note_training(model)
     if model.config._attn_implementation != NAME or len(args) > 1:
         return None
     cache = new_cache(model, kwargs) if isinstance(model, FUSED_MODELS) else {}

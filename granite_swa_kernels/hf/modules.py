@@ -4,6 +4,7 @@ Each has its parent's name, parameters and state, so a loaded module can take th
 parent's forward while the model's attention is not this package's.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ FUSED_MODELS = (
     modeling_gpt_oss.GptOssModel,
 )
 _NAMES = (NAME, PAGED_NAME, PARALLEL_NAME)
+# The config of a module that was made from one of these classes, until `fuse` gives it its model's.
+_OFF = SimpleNamespace(_attn_implementation_internal=None)
 
 
 def _is_on(module: Any) -> bool:
@@ -93,6 +96,8 @@ class _Attention:
 
 
 class _Norm:
+    config = _OFF
+
     def forward(self: Any, hidden_states: Tensor) -> Any:
         x, weight, dtype = hidden_states, self.weight, hidden_states.dtype
         # The parent promotes mixed dtypes, and rounds float64 to float32.
@@ -107,7 +112,7 @@ class _Norm:
 
 
 class GraniteSWADecoderLayer(modeling_granite_swa.GraniteSWADecoderLayer):
-    stock = modeling_granite_swa.GraniteSWADecoderLayer
+    stock, config = modeling_granite_swa.GraniteSWADecoderLayer, _OFF
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
         rounds_alpha = hidden_states.is_cpu and hidden_states.element_size() < 4  # to 16 bits, which would bias the sum

@@ -63,14 +63,42 @@ def test_trainer_saves_and_resumes_them(tmp_path):
     assert_same(train(), train(resume_from_checkpoint=str(tmp_path / "checkpoint-1")))
 
 
-def test_16_bit_sinks_train_in_the_adapters_float32():
+@pytest.mark.parametrize("added", ["before", "after"])
+def test_trls_reference_adapter_does_not_learn(added):
+    use_adapter = pytest.importorskip("trl.trainer.utils").use_adapter
+    model = adapted(hf.enable(stock_model()))
+    if added == "after":
+        trained(hf.train_sinks(model))
+    model.add_adapter("ref", model.peft_config["default"])
+    hf.train_sinks(model)
+
+    def reference():
+        with use_adapter(model, "ref"):
+            with model.disable_adapter():
+                assert_same(model(tokens()).logits, stock_model()(tokens()).logits)
+            return model(tokens()).logits
+
+    before, first, policy = [x.clone() for x in sinks(model)], reference(), model(tokens()).logits
+    if added == "before":
+        assert_same(first, policy)
+    trained(model)
+    assert not any(map(torch.equal, sinks(model), before))
+    assert torch.equal(reference(), first)
+
+
+def test_16_bit_sinks_train_and_reload_in_the_adapters_float32(tmp_path):
     model = hf.train_sinks(adapted(hf.enable(stock_model().bfloat16())))
     model(tokens(), labels=tokens()).loss.backward()
     assert {(x.dtype, bool(x.grad.any())) for x in sinks(model)} == {(torch.float32, True)}
+    trained(model).save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(hf.enable(stock_model().bfloat16()), tmp_path)
+    assert all(map(torch.equal, sinks(loaded), sinks(model)))
+    hf.enable(stock_model()).load_adapter(str(tmp_path))  # with no warning: nothing is being saved
 
 
-def test_sinks_that_peft_copied_are_left_to_it(tmp_path):
-    model = adapted(hf.enable(stock_model()), target_modules=["up_proj"], modules_to_save=["layers.0.self_attn"])
+@pytest.mark.parametrize("saved", ["layers.0.self_attn", "self_attn"])
+def test_sinks_that_peft_copied_are_left_to_it(saved, tmp_path):
+    model = adapted(hf.enable(stock_model()), target_modules=["up_proj"], modules_to_save=[saved])
     expected = trained(hf.train_sinks(model))(tokens()).logits
     model.save_pretrained(tmp_path)
     assert_same(peft.PeftModel.from_pretrained(stock_model(), tmp_path)(tokens()).logits, expected)
@@ -89,6 +117,15 @@ def test_sinks_that_an_adapter_would_lose_are_reported(enabled, tmp_path):
         peft.get_peft_model_state_dict(model)
     with pytest.warns(UserWarning, match="train_sinks"):
         peft.PeftModel.from_pretrained(hf.enable(stock_model()), tmp_path).save_pretrained(tmp_path / "again")
+
+
+def test_sinks_that_were_frozen_again_are_reported(tmp_path):
+    model = hf.enable(stock_model())
+    model(tokens())  # all of it is trainable, so this says nothing of an adapter
+    (model := adapted(model)).save_pretrained(tmp_path)
+    sinks(model)[0].requires_grad_()
+    with pytest.warns(UserWarning, match="train_sinks"):
+        trained(model).requires_grad_(False).save_pretrained(tmp_path)
 
 
 def test_a_whole_models_state_is_no_cause_for_a_warning():

@@ -81,6 +81,20 @@ def test_models_made_from_one_config_switch_apart(make, config_class):
     assert list(map(fused_layers, (first, second, third))) == [0, 2, 2]
 
 
+def test_a_part_of_an_enabled_model_keeps_its_config():
+    ours, _ = twins()
+    assert hf.enable(ours.model).config is ours.config
+
+
+def test_new_modules_of_the_fused_classes_run():
+    ours, stock = twins()
+    for model in (ours, stock):
+        torch.manual_seed(1)
+        model.model.layers[1] = type(model.model.layers[1])(model.config, 1).to(DEVICE)
+        model.model.norm = type(model.model.norm)(SHAPE["hidden_size"]).to(DEVICE)
+    assert_same(ours(tokens()).logits, stock(tokens()).logits)
+
+
 def test_a_holder_keeps_its_models_config_and_its_second_model_stays():
     holder = torch.nn.Module()
     holder.config = transformers.GraniteSWAConfig(**SHAPE)
@@ -92,7 +106,11 @@ def test_a_holder_keeps_its_models_config_and_its_second_model_stays():
 
 @pytest.mark.parametrize(
     ("model_type", "switch", "changes"),
-    [("granite_swa", wrapper, {}), ("granite_swa", hf.enable, {}), ("gpt_oss", hf.enable, EXPERTS)],
+    [
+        ("granite_swa", wrapper, {}),
+        *((name, hf.enable, EXPERTS) for name in ("granitemoe_swa", "gpt_oss")),
+        *((name, hf.enable, {}) for name in ("granite_swa", "gemma2", "gemma3_text")),
+    ],
 )
 def test_the_config_may_ask_for_attention_weights_later(model_type, switch, changes, tmp_path):
     ours, stock = twins(model_type, switch=switch, **changes)
@@ -100,6 +118,10 @@ def test_the_config_may_ask_for_attention_weights_later(model_type, switch, chan
     assert len(ours(tokens()).attentions) == 2
     assert_same(ours(tokens()).attentions, stock(tokens()).attentions)
     assert_same_generation(generate(ours, tokens()), generate(stock, tokens()))
+    with Calls() as calls:
+        ours(tokens(), output_attentions=False)
+    assert len(calls.attention) == 2
+    assert pickle.loads(pickle.dumps(ours.config)).output_attentions
     ours.save_pretrained(tmp_path)
     assert transformers.AutoConfig.from_pretrained(tmp_path).output_attentions
     ours.config.output_attentions = False
