@@ -10,6 +10,7 @@ MAX_TOKENS = 2**28
 MAX_OFFSET = 2**29
 UNBOUNDED = 2**30
 MAX_HEAD_DIM = 256
+HEAD_DIMS = range(8, MAX_HEAD_DIM + 1, 8)
 MAX_SPLITS = 256
 FP8 = torch.float8_e4m3fn
 NARROW = 128  # the most keys a query for the window kernels

@@ -16,6 +16,8 @@ STARTUP = Path(__file__).absolute().with_name("startup")
 def run(program: str, is_module: bool, arguments: Sequence[str]) -> NoReturn:
     if is_module:
         command = [sys.executable, "-m", program]
+    elif os.path.isfile(program) and os.access(program, os.X_OK) and not program.endswith(".py"):
+        command = [os.path.abspath(program)]
     elif os.path.exists(os.path.join(program, "__main__.py") if os.path.isdir(program) else program):
         command = [sys.executable, "--", program]
     elif installed := shutil.which(program):

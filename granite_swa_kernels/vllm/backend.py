@@ -21,7 +21,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from ..api import attention_with_kvcache
-from ..backends.problem import FP8, MAX_HEAD_DIM
+from ..backends.problem import FP8, HEAD_DIMS
 from . import NAME
 
 FP8_NAMES = ("fp8", "fp8_e4m3")
@@ -178,7 +178,7 @@ class GraniteSWABackend(AttentionBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return list(range(8, MAX_HEAD_DIM + 1, 8))
+        return list(HEAD_DIMS)
 
     @classmethod
     def supports_sink(cls) -> bool:

@@ -26,22 +26,30 @@ ENVIRONMENT = os.environ | {
 PROGRAM = """
 import json, os, sys
 os.environ["HF_HOME"] = "chosen"
-import neighbour, huggingface_hub.constants, transformers
+import neighbour, huggingface_hub.constants, torch, transformers
 from transformers import AutoConfig, AutoModelForCausalLM as Auto, GraniteSWAForCausalLM
 
 def kind(model):
     return model.config._attn_implementation, type(model.model.layers[0].self_attn).__module__.partition(".")[0]
 
 small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9, "intermediate_size": 8}
+make = lambda *args, **changes: Auto.from_config(AutoConfig.for_model(*args, **changes))
+small |= {"num_key_value_heads": 2, "head_dim": 8}
+vision = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+multimodal = make("gemma3", text_config=small, vision_config=vision, mm_tokens_per_image=4)
 found = {
     "auto": kind(Auto.from_pretrained("model")),
     "class": kind(GraniteSWAForCausalLM.from_pretrained("model", output_loading_info=True)[0]),
     "config": kind(Auto.from_config(config := AutoConfig.from_pretrained("model"))),
     "config again": kind(Auto.from_config(config)),
+    "keeps its config": Auto.from_config(config).config is config,
     "by name": kind(Auto.from_pretrained("model", attn_implementation="granite_swa")),
     "asked": kind(Auto.from_pretrained("model", attn_implementation="eager")),
     "asked in the config": kind(Auto.from_config(AutoConfig.from_pretrained("model", attn_implementation="eager"))),
-    "unsupported": kind(Auto.from_config(AutoConfig.for_model("llama", **small))),
+    "unsupported": kind(make("llama", **small)),
+    "head dim": kind(make("qwen3", **small | {"head_dim": 4})),
+    "bidirectional": kind(make("gemma3_text", **small, use_bidirectional_attention=True)),
+    "multimodal": list(multimodal(torch.tensor([[1, 2, 3]])).logits.shape),
     "rest": [sys.customised, __name__, sys.argv[1:], huggingface_hub.constants.HF_HOME],
 }
 open(f"found{os.environ.get('RANK', '')}.json", "w").write(json.dumps(found))
@@ -87,12 +95,14 @@ def test_a_program_runs_unchanged(command, status, files, folder):
         [sys.executable, *command, *arguments], cwd=folder, env=ENVIRONMENT, capture_output=True, text=True
     )
     assert done.returncode == status, done.stderr
-    ours, stock = ["granite_swa", "granite_swa_kernels"], ["eager", "transformers"]
+    ours, stock, default = ["granite_swa", "granite_swa_kernels"], ["eager", "transformers"], ["sdpa", "transformers"]
     for name in files:
         assert json.loads((folder / f"{name}.json").read_text()) == {
             **dict.fromkeys(("auto", "class", "config", "config again", "by name"), ours),
             **dict.fromkeys(("asked", "asked in the config"), stock),
-            "unsupported": ["sdpa", "transformers"],
+            **dict.fromkeys(("unsupported", "head dim", "bidirectional"), default),
+            "keeps its config": True,
+            "multimodal": [1, 3, 9],
             "rest": [True, "__main__", arguments, "chosen"],
         }
 
@@ -112,6 +122,13 @@ def test_a_folder_does_not_hide_a_command(tmp_path):
     (tmp_path / "echo").mkdir()
     done = subprocess.run([sys.executable, *RUN, "echo", "ran"], cwd=tmp_path, env=ENVIRONMENT, capture_output=True)
     assert done.stdout == b"ran\n"
+
+
+def test_an_executable_is_run_as_it_is(tmp_path):
+    (script := tmp_path / "train.sh").write_text('#!/bin/sh\necho "$1"')
+    script.chmod(0o700)
+    done = subprocess.run([sys.executable, *RUN, "train.sh", "a b"], cwd=tmp_path, env=ENVIRONMENT, capture_output=True)
+    assert done.stdout == b"a b\n"
 
 
 @pytest.mark.slow

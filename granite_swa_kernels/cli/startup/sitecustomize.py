@@ -32,30 +32,27 @@ class _WhenModelsLoad:
 
 def _enable_on_loading(base: Any) -> None:
     """Only `__init__` sees whether an attention was asked for, by keyword or in a config. It fills in a default."""
-    undecided: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # with what their configs named
+    undecided: weakref.WeakSet[Any] = weakref.WeakSet()
+    parts: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # configs inside another, by id
     init = base.__init__
 
     @functools.wraps(init)
     def noting(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        if getattr(config, "_attn_implementation", "") in (None, "granite_swa"):
-            undecided[self] = config._attn_implementation
+        if getattr(config, "_attn_implementation", "") in (None, "granite_swa") and id(config) not in parts:
+            undecided.add(self)
             import_module("granite_swa_kernels.hf")  # which registers the name
         init(self, config, *args, **kwargs)
+        # A multimodal model builds the masks of the language model that it loads.
+        inner = (getattr(config, name, None) for name in config.sub_configs)
+        parts.update({id(x): x for x in inner if hasattr(x, "sub_configs")})
 
     def enabling(load: Callable[..., Any]) -> Any:
         @functools.wraps(load)
         def load_and_enable(cls: type, *args: Any, **kwargs: Any) -> Any:
             result = load(cls, *args, **kwargs)
             model = result[0] if isinstance(result, tuple) else result  # with `output_loading_info`
-            if (
-                model in undecided
-                and model.config.model_type in (hf := import_module("granite_swa_kernels.hf")).MODEL_TYPES
-            ):
-                given = model.config
-                hf.enable(model)
-                if given is not model.config:  # `__init__`'s default would look asked for to the config's next model
-                    given._attn_implementation = undecided[model]
-                print(f"granite-swa run: enabled {type(model).__name__}", file=sys.stderr)
+            if model in undecided:
+                _enable_if_served(model)
             return result
 
         return classmethod(load_and_enable)
@@ -63,6 +60,24 @@ def _enable_on_loading(base: Any) -> None:
     base.__init__ = noting
     base.from_pretrained = enabling(base.from_pretrained.__func__)
     base._from_config = enabling(base._from_config.__func__)
+
+
+def _enable_if_served(model: Any) -> None:
+    from granite_swa_kernels import hf
+    from granite_swa_kernels.backends.problem import HEAD_DIMS
+
+    if model.config.model_type not in hf.MODEL_TYPES:
+        return
+    name, dims = type(model).__name__, {vars(x).get(key) for x in model.modules() for key in ("head_dim", "v_head_dim")}
+    if odd := dims - {None, *HEAD_DIMS}:
+        outcome = f"left {name} as it is: the kernels do not take its head dim of {min(odd)}"
+    elif getattr(model.config, "use_bidirectional_attention", False):
+        outcome = f"left {name} as it is: use_bidirectional_attention is set"
+    else:
+        hf.configs.own_configs(model)  # not copies: the program may go on to change the config that it passed
+        hf.enable(model)
+        outcome = f"enabled {name}"
+    print(f"granite-swa run: {outcome}", file=sys.stderr)
 
 
 def _run_the_sitecustomize_that_this_hides() -> None:
