@@ -99,7 +99,8 @@ def flash_attn_varlen_func(
         cu_k = torch.cat([cu_k[:1], torch.stack([ends, cu_k[1:]], 1).flatten()])
         cu_q = cu_q.repeat_interleave(2)[1:]
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _attend(q, k, v, sinks, cu_q, tensor("cu_seqlens_k", cu_k), max_seqlen_k, *options)
+    longest = None if cu_q is cu_k else max_seqlen_k  # a tensor is read only where it can matter
+    return _attend(q, k, v, sinks, cu_q, tensor("cu_seqlens_k", cu_k), longest, *options)
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *options: Any, **keywords: Any) -> Any:
@@ -298,10 +299,19 @@ def _scoring(
     left, right = _side(sides[0]), _side(sides[1])
     if causal:
         right = 0
-    elif right is not None and keys is not None and 0 < keys <= right:  # it matters with more queries than keys
+    elif right and keys is not None and _covers(right, keys):  # it matters with more queries than keys
         right = None
     scale = scale if scale is None or type(scale) is float else number("softmax_scale", scale)
     return left, right, scale, None if number("softcap", softcap) <= 0 else softcap
+
+
+def _covers(side: int, keys: Any) -> bool:
+    """A traced graph cannot branch on a length that it computes itself."""
+    if not torch.compiler.is_compiling():
+        return bool(0 < keys <= side)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, unless the compiler has
+
+    return not isinstance(keys, Tensor) and guard_or_false(keys > 0) and guard_or_false(keys <= side)
 
 
 def _side(side: Any) -> int | None:

@@ -101,6 +101,16 @@ def test_a_right_side_that_covers_the_keys_is_no_limit(packed):
     check(run(call, window_size=(-1, 3)), call, window_size=(-1, 3))
 
 
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.item()], ids=["tensor", "item"])
+def test_a_graph_may_compute_max_seqlen(form):
+    def layer(q, cu):
+        longest = form(cu.diff().max())
+        return flash_attn_varlen_func(q, q, q, cu, cu.clone(), longest, longest, window_size=(3, 3))
+
+    inputs = torch.randn(12, 2, 16), torch.tensor([0, 5, 12], dtype=torch.int32)
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(*inputs), layer(*inputs))
+
+
 def test_deterministic_needs_no_triton(monkeypatch):
     monkeypatch.setattr("granite_swa_kernels.backends.device.on_gpu", lambda x: True)
     monkeypatch.setattr("granite_swa_kernels.backends.device.current", lambda: Device(75, 40, "cpu"))
