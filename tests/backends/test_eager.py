@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench import memory
-from granite_swa_kernels import attention_with_kvcache, oracle
+from granite_swa_kernels import attention, attention_with_kvcache, oracle
 from granite_swa_kernels.backends.eager import cache, fused, passes
 from granite_swa_kernels.backends.problem import Gradients, empty_results
 from granite_swa_kernels.ops.arguments import Attention
@@ -143,6 +143,26 @@ def test_one_query_of_a_padded_batch(dtype, padding):
     for keys in (200, 900):
         key_mask = torch.arange(keys) >= torch.tensor([[0], [padding]])
         random_call("cpu", dtype, (2, 1), (2, keys), dim=16, key_mask=key_mask).replace(dlse=None).verify("eager")
+
+
+@pytest.mark.parametrize("backend", ["eager", "torch"])
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 15), (1, 70), (5, 5), (70, 70)])
+def test_nan_in_a_query_or_a_sink_shows_in_its_own_rows(queries, keys, causal, backend):
+    q, (k, v) = torch.randn(1, queries, 3, 16), torch.randn(2, 1, keys, 1, 16)
+    q[0, 0, 0, 0] = torch.nan
+    out = attention(q, k, v, torch.tensor([0, torch.nan, 0]), causal=causal, backend=backend)
+    expected = torch.zeros_like(out, dtype=torch.bool)
+    expected[0, 0, 0] = expected[0, :, 1] = True
+    assert torch.equal(out.isnan(), expected)
+
+
+def test_hidden_nan_in_shared_keys_is_not_copied_for_each_sequence():
+    q, k = torch.randn(80, 1, 20, 128), torch.randn(1, 4096, 4, 128)
+    k[:, :100], shown = torch.nan, (torch.arange(4096) >= 100).expand(80, -1)
+    shared = k.expand(80, -1, -1, -1)
+    peak = memory.peak(lambda: attention(q, shared, shared, key_mask=shown), "cpu")["peak_mb"] * 1e6
+    assert peak < 3 * 2 * k.nbytes  # one sequence's k and v are replaced by the next one's
 
 
 def test_huge_values_in_hidden_slots_change_nothing():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..problem import Gradients, Problem
 from .blocks import Band
-from .masks import bias, cleared
+from .masks import bias, cleared, keeping_nan
 from .sinks import sink_gradient
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -22,6 +22,7 @@ _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.
 _MOST_SCORES = 2**17  # of one key head
 _MOST_QUERIES = 256  # of the whole batch
 _MOST_16_BIT_KEYS = 256
+_MOST_COPIED = 2**22  # elements of k, which hiding some keys may copy
 
 
 class Whole(NamedTuple):
@@ -51,7 +52,7 @@ def as_one_block(problem: Problem) -> Whole | None:
         return None
     hidden = None
     if problem.key_mask is not None and not (shown := problem.key_mask[:, keys]).all():
-        if rows > 1 or not shown.any(1).all():
+        if rows > 1 or k[:, keys].numel() > _MOST_COPIED or not shown.any(1).all():
             return None
         hidden = ~shown
     band = Band(rows, count, max(low - keys.start, 1 - rows), min(high - keys.start, count - 1))
@@ -102,7 +103,7 @@ def _inputs(problem: Problem, block: Whole, dtype: torch.dtype) -> tuple[Tensor,
 
 
 def _options(problem: Problem, block: Whole, dtype: torch.dtype) -> dict[str, object]:
-    mask = None if block.band.rows == 1 else _mask(block.band, problem.group, dtype)
+    mask = keeping_nan(block.band.keys, dtype) if block.band.rows == 1 else _mask(block.band, problem.group, dtype)
     if block.hidden is not None:
         mask = torch.where(block.hidden[:, None, None], -math.inf, 0).to(dtype)
     return {"scale": 1.0, "attn_mask": mask}

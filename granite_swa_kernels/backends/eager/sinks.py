@@ -11,7 +11,8 @@ def fold_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> None:
     lse.nan_to_num_(math.nan, -math.inf, -math.inf)
     if sinks is not None:
         sinks = sinks.to(lse.dtype)[:, None]
-        out.mul_((lse - sinks).sigmoid_().nan_to_num_(0.0).mT.unsqueeze(-1))  # NaN with neither a key nor a sink
+        share = (lse - sinks).sigmoid_().masked_fill_(lse.isneginf(), 0)  # NaN with neither a key nor a sink
+        out.mul_(share.mT.unsqueeze(-1))
         torch.logaddexp(lse, sinks, out=lse)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..eager.blocks import Band
-from ..eager.masks import bias
+from ..eager.masks import bias, keeping_nan
 
 aten = torch.ops.aten
 
@@ -58,10 +58,15 @@ def _sequences(
     for (q_start, q_stop), (k_start, k_stop) in zip(*map(itertools.pairwise, starts), strict=True):
         keys, left = k_stop - k_start, options["window_size_left"]
         rows = min(q_stop - q_start, keys) if causal or not keys else q_stop - q_start
-        settings = {"dropout_p": 0.0, "is_causal": causal, "scale": options["scale"]}
-        if causal and (left is not None or rows != keys):
+        mask = keeping_nan(keys, wide := torch.promote_types(q.dtype, torch.float32))
+        if causal and (left is not None or rows != keys or mask is not None):
             band = Band(rows, keys, -rows if left is None else keys - rows - left, keys - rows)
-            mask = bias(band, torch.promote_types(q.dtype, torch.float32), q.device)[:, 0]
-            settings |= {"is_causal": False, "attn_mask": mask}
+            mask = bias(band, wide, q.device)[:, 0]
+        settings = {
+            "dropout_p": 0.0,
+            "is_causal": causal and mask is None,
+            "attn_mask": mask,
+            "scale": options["scale"],
+        }
         own_rows, seeing = slice(q_start, q_stop), slice(q_stop - rows, q_stop)
         yield (batch, own_rows), (batch, seeing), (batch, slice(k_start, k_stop)), settings if rows else None
