@@ -31,8 +31,9 @@ _abandoned: list[Any] = []  # after a failed capture, torch 2.11's host allocato
 class _Lane:
     """The stream and the memory pool of one graph at a time.
 
-    cuBLAS keeps a workspace for each stream, and torch frees it with any graph of that stream. Since this one only
-    captures, its workspace comes from the pool, where nothing else can reuse or release it.
+    cuBLAS keeps a workspace for each stream, and torch 2.14 frees it with any graph of that stream. Since this one only
+    captures, its workspace comes from the pool, where nothing else can reuse or release it. In torch 2.11 it stays in
+    the lane's first pool, and holds that memory until cuBLAS's workspaces are cleared.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -60,7 +60,7 @@ def twins(*args, switch=hf.enable, **changes):
 
 
 def tokens(batch=2, length=13):
-    return torch.randint(1, VOCAB, (batch, length), generator=torch.Generator().manual_seed(1)).to(DEVICE)
+    return torch.randint(1, VOCAB, (batch, length), generator=torch.Generator().manual_seed(1), device="cpu").to(DEVICE)
 
 
 def rows(*texts):
