@@ -23,7 +23,8 @@ def attend(a: Any) -> Any:
     read, append = (READ, APPEND) if isinstance(a, KVCache) else (READ_OUT, APPEND_OUT)
     op = read if a.k is None else append
     if (run := op.direct(a)) is None and (run := op.direct(a := op.converted(a))) is None:
-        if torch.is_grad_enabled() and _requiring_gradients(a):
+        inference = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+        if torch.is_grad_enabled() and not inference and _requiring_gradients(a):
             raise NotImplementedError(_NO_GRADIENT)
         return op.overload(*a)
     return _with_autograd(a, run)
@@ -101,7 +102,13 @@ APPEND_OUT = Op("_attention_with_kvcache_out", KVCacheOut, _attend_out, _fake_ou
 READ_OUT = Op("_read_kvcache_out", KVCacheOut, _attend_out, _fake_out, results=1, written=("out",))
 attention_with_kvcache, read_kvcache = APPEND.overload, READ.overload
 
+
+def _register(op: Op) -> None:
+    autograd = _in_a_program if op.record is KVCache else _with_autograd
+    op.register_autograd(autograd)
+    op.register_autocast(_cast, lambda a: op.overload(*a) if (run := op.direct(a)) is None else autograd(a, run))
+    op.register_flops(lambda a: flops.cache_flops(checked_cache_problem(a)))
+
+
 for _op in (APPEND, READ, APPEND_OUT, READ_OUT):
-    _op.register_autograd(_in_a_program if _op.record is KVCache else _with_autograd)
-    _op.register_autocast(_cast, attend)
-    _op.register_flops(lambda a: flops.cache_flops(checked_cache_problem(a)))
+    _register(_op)

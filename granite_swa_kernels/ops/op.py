@@ -53,7 +53,8 @@ class Op:
         torch.library.register_fake(self.overload, lambda *values: fake(record(*values)), lib=library)
 
     def register(self, key: str, function: Callable[[Any], Any]) -> None:
-        library.impl(self.overload, lambda *values: function(self.record(*values)), key)
+        # Where a compiled program calls the op outside a graph, Dynamo would otherwise trace into it.
+        library.impl(self.overload, torch._disable_dynamo(lambda *values: function(self.record(*values))), key)
 
     def register_autograd(self, function: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
         """`function` takes a record, and what runs one below autograd."""
