@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from typing import Any
 
 import torch
@@ -30,11 +31,24 @@ def _trains_on_a_gpu(module: nn.Module, x: Tensor) -> bool:
     return module.training and torch.is_grad_enabled() and device.on_gpu(x)
 
 
+def _differentiated_once(x: Any) -> Any:
+    """Liger's backward kernels overwrite what their forward saved, and autograd does not notice."""
+    passes = itertools.count()
+
+    def refuse_a_second(gradient: Tensor) -> None:
+        if next(passes):
+            raise RuntimeError("liger=True allows one backward pass for each forward: sum the losses first")
+
+    if x.requires_grad and not torch.compiler.is_compiling():
+        x.register_hook(refuse_a_second)
+    return x
+
+
 class GraniteSWAMLP(stock.GraniteSWAMLP):
     def forward(self: Any, x: Tensor) -> Any:
         if self.config.hidden_act not in ("silu", "swish") or not _trains_on_a_gpu(self, x):
             return super().forward(x)
-        return self.down_proj(liger_swiglu(self.gate_proj(x), self.up_proj(x)))
+        return self.down_proj(_differentiated_once(liger_swiglu(self.gate_proj(x), self.up_proj(x))))
 
 
 class _FusedLoss:
@@ -67,10 +81,8 @@ class _FusedLoss:
         if weight.requires_grad and not hidden.requires_grad:  # or Liger would give the head no gradient
             hidden.requires_grad_()
         options = {"ignore_index": ignored, "reduction": "sum", "accum_dtype": torch.float32}
-        total, count = (
-            liger_fused_linear_cross_entropy(hidden, weight, targets, **options),
-            given.get("num_items_in_batch"),
-        )
+        total = _differentiated_once(liger_fused_linear_cross_entropy(hidden, weight, targets, **options))
+        count = given.get("num_items_in_batch")
         return total / torch.as_tensor((targets != ignored).sum() if count is None else count).to(total.device)
 
 

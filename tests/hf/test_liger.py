@@ -50,6 +50,14 @@ def test_loss_and_gradients_are_those_without_it(case, models, kernels):
     }
 
 
+@pytest.mark.parametrize("fused_loss", [True, False])
+def test_a_second_backward_pass_is_refused(fused_loss, models):
+    loss = models[0](tokens(), labels=labels()).loss if fused_loss else models[0](tokens()).logits.sum()
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="one backward pass"):
+        loss.backward()
+
+
 def test_a_head_that_trains_alone(models):
     for model in models:
         model.model.requires_grad_(False)
