@@ -53,6 +53,11 @@ def context_parallel(model: Model, group: dist.ProcessGroup | None = None, *, ba
         )
     for rope in {part.rope_type for part in parts if hasattr(part, "rope_type")} & {"dynamic", "longrope"}:
         raise NotImplementedError(f"context_parallel does not support {rope} RoPE, which would differ between shards")
+    for adapter in (x for part in parts for x in getattr(part, "peft_config", {}).values()):
+        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+            raise NotImplementedError(
+                "context_parallel does not support prompt learning or activated LoRA, which need the whole sequence"
+            )
 
     enable(model)
     inner.set_attn_implementation(PARALLEL_NAME)
@@ -88,6 +93,10 @@ class _Hooks:
             model.register_forward_pre_hook(self.before, with_kwargs=True),
             model.register_forward_hook(self.after, with_kwargs=True),
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A group cannot be copied, and a model that was switched off needs none."""
+        return vars(self) if self.inner.config._attn_implementation == PARALLEL_NAME else vars(self) | {"group": None}
 
     def remove(self) -> None:
         for handle in self.handles:

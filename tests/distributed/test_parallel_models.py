@@ -137,6 +137,12 @@ def lora():
     import peft
 
     config = peft.LoraConfig("CAUSAL_LM", r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    for refused in (
+        peft.LoraConfig("CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[3]),
+        peft.PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=3),
+    ):
+        with pytest.raises(NotImplementedError, match="whole sequence"):
+            hf.context_parallel(peft.get_peft_model(stock_model(), refused))
     stock = peft.get_peft_model(stock_model(), config)
     assert_same_step(hf.context_parallel(copy.deepcopy(stock)), stock, tokens(), labels=tokens())
 
@@ -178,6 +184,7 @@ def refusals():
     with pytest.raises(RuntimeError, match="call the module that was given"):
         ours.model(ids)
     assert_same_step(ours, stock, ids, labels=ids)  # The group is still in step.
+    assert_same(copy.deepcopy(hf.enable(ours))(ids).logits, stock(ids).logits)
 
     dynamic = stock_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     classifier = stock_model("gpt_oss", transformers.AutoModelForSequenceClassification, **EXPERTS)
