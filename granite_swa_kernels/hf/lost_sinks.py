@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .adapters import UNTRAINED, with_sinks
+from .sinks import LOADED, UNTRAINED, with_sinks
 
 _CHANGED = "_sinks_changed"  # on an attention module whose sinks came from an adapter, or were trained beside one
 
@@ -23,8 +23,7 @@ def _note_adapter(model: nn.Module, state: dict[str, Tensor], prefix: str, *unus
         for name, layer in with_sinks(model).items():
             if (loaded := state.get(f"{prefix}{name}.sinks")) is not None:
                 setattr(layer, _CHANGED, True)
-                if loaded.itemsize > layer.sinks.itemsize:  # or the load would round away what was learnt
-                    layer.sinks.data = layer.sinks.data.to(loaded.dtype)
+                setattr(layer, LOADED, loaded.detach().to("cpu", copy=True))
 
 
 def note_training(model: Any) -> None:

@@ -86,13 +86,30 @@ def test_trls_reference_adapter_does_not_learn(added):
     assert torch.equal(reference(), first)
 
 
+def test_the_reference_adapter_is_loaded_saved_and_deleted_with_its_own_sinks(tmp_path):
+    model = trained(hf.train_sinks(adapted(hf.enable(stock_model()))))
+    model.save_pretrained(tmp_path / "first")
+    first, policy = model(tokens()).logits, trained(model)(tokens()).logits
+    model.load_adapter(tmp_path / "first", "ref")
+    assert torch.equal(model(tokens()).logits, policy)
+    model.save_pretrained(tmp_path)
+    for folder, expected in ((tmp_path, policy), (tmp_path / "ref", first)):
+        assert_same(peft.PeftModel.from_pretrained(stock_model(), folder)(tokens()).logits, expected)
+    model.set_adapter("ref")
+    assert torch.equal(model(tokens()).logits, first)
+    with pytest.warns(UserWarning, match="was active"):
+        model.delete_adapter("ref")
+    assert torch.equal(model(tokens()).logits, policy)
+
+
 def test_16_bit_sinks_train_and_reload_in_the_adapters_float32(tmp_path):
     model = hf.train_sinks(adapted(hf.enable(stock_model().bfloat16())))
     model(tokens(), labels=tokens()).loss.backward()
     assert {(x.dtype, bool(x.grad.any())) for x in sinks(model)} == {(torch.float32, True)}
     trained(model).save_pretrained(tmp_path)
-    loaded = peft.PeftModel.from_pretrained(hf.enable(stock_model().bfloat16()), tmp_path)
-    assert all(map(torch.equal, sinks(loaded), sinks(model)))
+    loaded = peft.PeftModel.from_pretrained(hf.enable(stock_model().bfloat16()), tmp_path, is_trainable=True)
+    assert {x.dtype for x in sinks(loaded)} == {torch.bfloat16}  # FSDP2 wants one dtype in a merged model
+    assert all(map(torch.equal, sinks(hf.train_sinks(loaded)), sinks(model)))
     hf.enable(stock_model()).load_adapter(str(tmp_path))  # with no warning: nothing is being saved
 
 
