@@ -59,6 +59,7 @@ class BackendLog(TorchDispatchMode):
 
 
 def run(checkpoint: str | None, prompt: str | None, tokens: int | None, new_tokens: int) -> int:
+    from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM, AutoTokenizer  # after `hf`, which names the release that it needs
 
     device = default_device()
@@ -66,16 +67,17 @@ def run(checkpoint: str | None, prompt: str | None, tokens: int | None, new_toke
     torch.manual_seed(0)
     tokenizer: Any = None
     if checkpoint is None:
-        model = _random_model()
+        model = enable(_random_model())
         tokens = tokens or (4096 if device.type == "cuda" else 1024)
     else:
         try:
             model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype, attn_implementation="eager")
             tokenizer = AutoTokenizer.from_pretrained(checkpoint) if tokens is None else None
-        except (OSError, ValueError) as error:
+            enable(model)
+        except (OSError, ValueError, SafetensorError) as error:
             sys.exit(f"granite-swa demo: cannot load --model {checkpoint}: {error}")
     # In evaluation mode there is no dropout, so the two runs compute the same function.
-    model = enable(model).to(device, dtype).eval()
+    model = model.to(device, dtype).eval()
     if tokens is None:
         ids = tokenizer(DEFAULT_PROMPT if prompt is None else prompt, return_tensors="pt").input_ids
         if ids.shape[1] < 2:

@@ -48,6 +48,7 @@ found = {
     "asked in the config": kind(Auto.from_config(AutoConfig.from_pretrained("model", attn_implementation="eager"))),
     "unsupported": kind(make("llama", **small)),
     "head dim": kind(make("qwen3", **small | {"head_dim": 4})),
+    "head dim by name": kind(make("qwen3", **small | {"head_dim": 4}, attn_implementation="granite_swa")),
     "bidirectional": kind(make("gemma3_text", **small, use_bidirectional_attention=True)),
     "multimodal": list(multimodal(torch.tensor([[1, 2, 3]])).logits.shape),
     "rest": [sys.customised, __name__, sys.argv[1:], huggingface_hub.constants.HF_HOME],
@@ -99,7 +100,7 @@ def test_a_program_runs_unchanged(command, status, files, folder):
     for name in files:
         assert json.loads((folder / f"{name}.json").read_text()) == {
             **dict.fromkeys(("auto", "class", "config", "config again", "by name"), ours),
-            **dict.fromkeys(("asked", "asked in the config"), stock),
+            **dict.fromkeys(("asked", "asked in the config", "head dim by name"), stock),
             **dict.fromkeys(("unsupported", "head dim", "bidirectional"), default),
             "keeps its config": True,
             "multimodal": [1, 3, 9],
@@ -124,11 +125,20 @@ def test_a_folder_does_not_hide_a_command(tmp_path):
     assert done.stdout == b"ran\n"
 
 
-def test_an_executable_is_run_as_it_is(tmp_path):
-    (script := tmp_path / "train.sh").write_text('#!/bin/sh\necho "$1"')
+@pytest.mark.parametrize(
+    ("text", "printed"),
+    [
+        ('#!/bin/sh\necho "$1"', b"a b\n"),
+        ("import sys; print(sys.argv[1])", b"a b\n"),
+        ("#!/absent", b"granite-swa run: cannot start 'train'"),
+    ],
+    ids=["shell", "python", "no interpreter"],
+)
+def test_an_executable_file(text, printed, tmp_path):
+    (script := tmp_path / "train").write_text(text)
     script.chmod(0o700)
-    done = subprocess.run([sys.executable, *RUN, "train.sh", "a b"], cwd=tmp_path, env=ENVIRONMENT, capture_output=True)
-    assert done.stdout == b"a b\n"
+    done = subprocess.run([sys.executable, *RUN, "train", "a b"], cwd=tmp_path, env=ENVIRONMENT, capture_output=True)
+    assert printed in done.stdout + done.stderr
 
 
 @pytest.mark.slow

@@ -41,12 +41,12 @@ def read_tuned(path: Path, capability: int) -> Table:
         if (saved["capability"], saved["triton"]) != (capability, _triton()):
             made_for = f"sm_{saved['capability']} and Triton {saved['triton']}"
             raise UnusableTableError(f"it was made for {made_for}, and this is sm_{capability} and Triton {_triton()}")
-        table: Table = {name: {} for name in saved["classes"]}
+        table: Table = {name: {} for name in saved["classes"] if name in CLASSES}
         for name, entry in saved["classes"].items():
             offered = choices(name, capability) if name in CLASSES else {}
             for key, value in entry.items():
                 if value not in offered.get(key, ()):
-                    raise UnusableTableError(f"this release does not offer {key} = {value} for {name}")
+                    raise UnusableTableError(f"this release does not offer {key:.80} = {value!s:.200} for {name:.80}")
                 table[name][key] = offered[key][offered[key].index(value)]  # 64.0 equals 64, but would not compile
         return table
     except (FileNotFoundError, NotADirectoryError):

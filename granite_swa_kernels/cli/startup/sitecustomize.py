@@ -70,7 +70,9 @@ def _enable_if_served(model: Any) -> None:
         return
     name, dims = type(model).__name__, {vars(x).get(key) for x in model.modules() for key in ("head_dim", "v_head_dim")}
     if odd := dims - {None, *HEAD_DIMS}:
-        outcome = f"left {name} as it is: the kernels do not take its head dim of {min(odd)}"
+        if model.config._attn_implementation == hf.NAME:  # as in a config that was copied from an enabled model's
+            model.set_attn_implementation("eager")
+        outcome = f"left {name} on {model.config._attn_implementation}: the kernels take no head dim of {min(odd)}"
     elif getattr(model.config, "use_bidirectional_attention", False):
         outcome = f"left {name} as it is: use_bidirectional_attention is set"
     else:
