@@ -56,9 +56,6 @@ def test_a_step_on_the_cache_that_the_model_returned(cache_kind, switch, strict)
         assert_same(logits, expected)
         with pytest.raises(NotImplementedError, match="no gradient"):
             logits.sum().backward()
-        with torch.autocast(DEVICE.type):
-            logits = program(**step, **{CACHE: copy.deepcopy(cache_of(first))}).logits
-        assert (logits - expected).norm() < 0.05 * expected.norm()
     if cache_kind == "dynamic":
         compiled = torch.compile(program, backend="eager")
         assert_same(compiled(**step, **{CACHE: copy.deepcopy(cache_of(first))}).logits, expected)

@@ -33,6 +33,23 @@ def test_compiled(options):
     call.verify("auto", function=torch.compile(attention_with_kvcache, fullgraph=True))
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_an_exported_call_refuses_only_the_backward_pass(autocast):
+    class Step(torch.nn.Module):
+        def forward(self, q, cache):
+            return attention_with_kvcache(q, cache, cache, 4)
+
+    q, cache = torch.randn(1, 1, 2, 16), torch.randn(1, 8, 2, 16)
+    program, expected = torch.export.export(Step(), (q, cache)).module(), Step()(q, cache)
+    with torch.autocast("cpu", enabled=autocast):
+        out = program(q.requires_grad_(), cache)
+        with pytest.raises(NotImplementedError, match="no gradient"):
+            Step()(q, cache)
+    assert torch.equal(out, expected)
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        out.sum().backward()
+
+
 def test_one_graph_serves_every_length_without_copying_the_cache():
     torch.compiler.reset()
     call, counter = small(slots=4096), CompileCounterWithBackend("inductor")
