@@ -136,6 +136,20 @@ def test_sinks_that_an_adapter_would_lose_are_reported(enabled, tmp_path):
         peft.PeftModel.from_pretrained(hf.enable(stock_model()), tmp_path).save_pretrained(tmp_path / "again")
 
 
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_sinks_of_an_adapter_that_was_loaded_before_enable_are_reported(with_sinks, tmp_path):
+    stock_model().save_pretrained(tmp_path / "base")
+    model = adapted(stock_model())
+    (hf.train_sinks(model) if with_sinks else model).save_pretrained(tmp_path / "adapter")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True)
+    loaded = trained(hf.enable(loaded.to(DEVICE, torch.bfloat16)))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loaded.save_pretrained(tmp_path / "again")
+    assert any("train_sinks" in str(x.message) for x in caught) == with_sinks
+
+
 def test_sinks_that_were_frozen_again_are_reported(tmp_path):
     model = hf.enable(stock_model())
     model(tokens())  # all of it is trainable, so this says nothing of an adapter
