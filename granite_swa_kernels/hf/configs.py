@@ -11,13 +11,18 @@ from huggingface_hub.dataclasses import strict
 from torch import nn
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from .layer import NAME
+from .layer import NAME, SDPA_TYPES
 from .override import Override
 
 # The models that the tests hold to eager attention, and that `granite-swa run` enables.
 MODEL_TYPES = (
-    *("granite_swa", "granitemoe_swa", "gpt_oss", "flint", "mimo_v2_flash", "openai_privacy_filter"),
-    *("gemma2", "gemma3_text", "mistral", "qwen3"),
+    "granite_swa",
+    "granitemoe_swa",
+    "gpt_oss",
+    "flint",
+    "mimo_v2_flash",
+    "openai_privacy_filter",
+    *SDPA_TYPES,
 )
 
 

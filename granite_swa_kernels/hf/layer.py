@@ -23,6 +23,11 @@ PARALLEL_NAME = f"{NAME}_context_parallel"
 DECODE_TOKENS = 16  # The most new tokens for which the decode kernels are fast.
 # Keywords by which other models change the scores in ways that the kernels do not have.
 _UNSUPPORTED = ("indices", "block_indices", "position_bias", "sinks")
+SDPA_TYPES = ("gemma2", "gemma3_text", "mistral", "qwen3")  # the supported models that run SDPA unless told otherwise
+_NOT_CAUSAL = (
+    "this attention module's is_causal is False but its mask is causal, so SDPA and eager attention disagree. "
+    'For bidirectional attention pass is_causal=False to the model; or load it with attn_implementation="sdpa"'
+)
 
 
 def attention_forward(
@@ -36,6 +41,8 @@ def attend(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Mask | Tensor | None, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
     if isinstance(mask, Mask):
+        if mask.causal and not getattr(module, "is_causal", True):
+            _refuse_if_sdpa_differs(module, options)
         results, cache = _attend(module, q, k, v, mask, options), mask.offloaded
     elif mask is None and "read_index" in options:  # continuous batching, with the cache already read
         return _requests(q[0], k[0], v[0], options)
@@ -120,6 +127,11 @@ def scoring(options: dict[str, Any]) -> tuple[Tensor | None, float | None, float
         if name in options and options[name] is not None:
             raise NotImplementedError(f"granite_swa does not support the `{name}` that this model passes to attention")
     return compat.local_sinks(options.get("s_aux")), options.get("scaling"), options.get("softcap")
+
+
+def _refuse_if_sdpa_differs(module: Any, options: dict[str, Any]) -> None:
+    if not options.get("is_causal") and getattr(getattr(module, "config", None), "model_type", None) in SDPA_TYPES:
+        raise ValueError(_NOT_CAUSAL)
 
 
 def _decodes(mask: Mask, options: dict[str, Any]) -> bool:

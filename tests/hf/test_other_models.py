@@ -103,3 +103,14 @@ def test_the_paged_name_is_refused_outside_continuous_batching():
     x = torch.zeros(1, 1, 4, 8)
     with pytest.raises(ValueError, match="only under continuous batching"):
         AttentionInterface()["paged|granite_swa"](None, x, x, x, None)
+
+
+def test_a_module_that_only_sdpa_would_make_bidirectional_is_refused():
+    ours, stock = twins("qwen3", layer_types=["full_attention"] * 2)
+    stock.set_attn_implementation("sdpa")
+    for model in (ours, stock):
+        for layer in model.model.layers:
+            layer.self_attn.is_causal = False
+    with pytest.raises(ValueError, match="is_causal"):
+        ours(tokens())
+    assert_same(ours(tokens(), is_causal=False).logits, stock(tokens()).logits)
