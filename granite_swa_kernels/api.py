@@ -22,6 +22,7 @@ class _Options(TypedDict, total=False):
     dropout_p: float
     softcap: float | None
     backend: str
+    batch_invariant: bool
 
 
 class _DenseOptions(_Options, total=False):
@@ -47,6 +48,7 @@ class _CacheOptions(TypedDict, total=False):
     v_scale: Tensor | float | None
     num_splits: int | None
     backend: str
+    batch_invariant: bool
     cu_seqlens_q: Tensor | None
     out: Tensor | None
 
@@ -77,6 +79,7 @@ def attention(
     softcap: float | None = None,
     return_lse: bool = False,
     backend: str = "auto",
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention with a sink for each head, over a sliding window or all earlier keys.
 
@@ -101,6 +104,8 @@ def attention(
         softcap: Replaces `x_j` by `softcap * tanh(x_j / softcap)`.
         return_lse: Also return `lse`.
         backend: `"auto"`, or the name of a backend, which then runs or raises with the reason.
+        batch_invariant: Gives a token the same bits in any batch, padding, packing or chunk, here and in
+            `attention_varlen` and `attention_with_kvcache`. It needs bfloat16 or float16, and no dropout.
 
     Returns:
         `out`, `[B, Sq, Hq, Dv]` in q's dtype, or `(out, lse)`. `lse` is `[B, Hq, Sq]` in float32 (float64 for float64
@@ -108,7 +113,7 @@ def attention(
     """
     offsets, offset = (q_offset, None) if isinstance(q_offset, Tensor) else (None, q_offset)
     arguments = q, k, v, sinks, key_mask, offsets, None, None, None, offset, *_reach(window, causal)
-    results = attention_op.attend(Attention(*arguments, scale, dropout_p, softcap, backend))
+    results = attention_op.attend(Attention(*arguments, scale, dropout_p, softcap, backend, False, batch_invariant))
     return results if return_lse else results[0]
 
 
@@ -143,6 +148,7 @@ def attention_varlen(
     softcap: float | None = None,
     return_lse: bool = False,
     backend: str = "auto",
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` over sequences packed end to end. In each, the last query sits at the last key.
 
@@ -164,7 +170,7 @@ def attention_varlen(
     """
     packing = tensor("cu_seqlens_q", cu_seqlens_q), tensor("cu_seqlens_k", cu_seqlens_k)
     arguments = q, k, v, sinks, None, None, *packing, None, None, *_reach(window, causal)
-    results = attention_op.attend(Attention(*arguments, scale, dropout_p, softcap, backend))
+    results = attention_op.attend(Attention(*arguments, scale, dropout_p, softcap, backend, False, batch_invariant))
     return results if return_lse else results[0]
 
 
@@ -204,6 +210,7 @@ def attention_with_kvcache(
     backend: str = "auto",
     cu_seqlens_q: Tensor | None = None,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Appends `k` and `v` to a cache in place, and attends causally over it. The last query sits at the last token.
 
@@ -228,6 +235,7 @@ def attention_with_kvcache(
             Defaults to 1.
         v_scale: Likewise.
         num_splits: How many blocks share each sequence's keys. By default the batch's keys are shared evenly.
+            It does not make a sequence's bits independent of its batch: `batch_invariant` does, and excludes it.
         cu_seqlens_q: `[B + 1]`, int32 or int64, on q's device. Sequence `b` has the rows from entry `b` up to entry
             `b + 1` of q, k, v and the result, which then have no batch axis. `lse` is `[Hq, total_q]`. Rows in no
             sequence see no key. A sequence without rows is ignored, whatever its length and pages.
@@ -241,7 +249,8 @@ def attention_with_kvcache(
     if k_scale is not None or v_scale is not None:
         k_scale, v_scale = _cache_scale("k_scale", k_scale, q), _cache_scale("v_scale", v_scale, q)
     tensors = q, k_cache, v_cache, lengths, sinks, k, v, block_table, key_mask, k_scale, v_scale
-    arguments = *tensors, length, ring, *_reach(window, True), scale, softcap, num_splits, backend, cu_seqlens_q
+    options = scale, softcap, num_splits, backend, cu_seqlens_q, batch_invariant
+    arguments = *tensors, length, ring, *_reach(window, True), *options
     results: tuple[Tensor, Tensor] = (
         kvcache.attend(KVCache(*arguments)) if out is None else (out, kvcache.attend(KVCacheOut(out, *arguments)))
     )

@@ -1,15 +1,17 @@
 """The GPU that Triton would launch on. Asks Triton's driver and not `torch.cuda`, so a stand-in driver works too."""
 
+import ctypes
 import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import recording
+from . import recording, switches
 from .declaration import BrokenError, UnusableError, broken
 
 INTERPRETER = 0  # the capability of Triton's interpreter
+_GRAPHS_HOLD_DEPENDENT_LAUNCHES = 12030  # from CUDA 12.3
 
 
 class Device(NamedTuple):
@@ -41,6 +43,21 @@ def current() -> Device:
             raise broken("Triton cannot start on this GPU", error) from error
         raise UnusableError(f"Triton found no GPU: {error}") from error
     return _describe(driver, driver.get_current_device())
+
+
+def dependent_launch() -> bool:
+    """Whether a kernel may start before those ahead of it end. Any launch may be captured, so graphs must allow it."""
+    gpu = current()
+    if gpu.capability < 90 or switches.DEPENDENT_LAUNCH in switches.disabled():
+        return False
+    return gpu.memory != "cuda" or driver_version() >= _GRAPHS_HOLD_DEPENDENT_LAUNCHES
+
+
+def driver_version() -> int:
+    """The newest CUDA that the driver serves, such as 12030. It may be older than the one that torch was built with."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import device, recording, registry, tables
+from . import device, recording, registry, switches, tables
 from .declaration import Backend, BrokenError, Pass, UnusableError
 from .problem import AnyProblem, CacheProblem, Problem
 
@@ -24,8 +24,7 @@ def run(which: Pass, problem: AnyProblem, requested: str, *results: Any) -> None
         try:
             return _plan(backend, which, problem, results)
         except BrokenError as error:
-            # Backends draw different dropout masks, so one pass cannot change its backend alone.
-            if requested != "auto" or (isinstance(problem, Problem) and problem.dropout_p):
+            if requested != "auto" or _keeps_its_backend(problem):
                 raise BrokenError(_cannot(backend.name, str(error))) from error
             _failed.add(_kernels(backend, which, problem))
             _warn(backend, error)
@@ -48,7 +47,8 @@ def _plan(backend: Backend, which: Pass, problem: AnyProblem, results: tuple[Any
 
 
 def _candidates(which: Pass, problem: AnyProblem, requested: str) -> Iterator[Backend]:
-    """A named backend is given or refused, never replaced."""
+    """A named backend is given or refused, never replaced. Past the last backend, it raises."""
+    off = switches.disabled()
     if requested != "auto":
         if requested not in registry.names(which):
             offered = ", ".join(map(repr, ("auto", *registry.names(which))))
@@ -61,17 +61,35 @@ def _candidates(which: Pass, problem: AnyProblem, requested: str) -> Iterator[Ba
             raise RefusedError(_cannot(requested, reason))
         yield registry.DECLARED[requested]
         return
-    if device.on_gpu(problem.q) and _serves(registry.DECLARED["triton"], which, problem):
+    # On a cache, the other GPU backends leave some rows to triton's kernels.
+    kernels = device.on_gpu(problem.q) and not (which == "kvcache" and "triton" in off)
+    if kernels and _serves(registry.DECLARED["triton"], which, problem):
         preferred = tables.preferred(problem, which) if isinstance(problem, (Problem, CacheProblem)) else ()
         yield from _usable(preferred, which, problem)
-    yield registry.DECLARED["eager"]
+    elif kernels and _invariant(problem) and "triton" not in off and not registry.unavailable("triton"):
+        yield from _candidates(which, problem, "triton")  # raises: eager's bits are not those of this GPU's other calls
+    eager = registry.DECLARED["eager"]
+    if reason := f"{switches.VARIABLE} names it" if "eager" in off else _refusal(eager, which, problem):
+        raise RefusedError(f"no kernel takes this call, and {_cannot('eager', reason)}")
+    yield eager
 
 
 def _usable(preferred: tuple[str, ...], which: Pass, problem: AnyProblem) -> Iterator[Backend]:
-    for backend in map(registry.DECLARED.__getitem__, dict.fromkeys((*preferred, "triton"))):
-        failed = _kernels(backend, which, problem) in _failed and not getattr(problem, "dropout_p", 0)
-        if not failed and _serves(backend, which, problem) and not backend.outrun(problem, which):
+    for name in dict.fromkeys((*preferred, "triton")):
+        backend = registry.DECLARED[name]
+        failed = _kernels(backend, which, problem) in _failed and not _keeps_its_backend(problem)
+        passed_over = failed or name in switches.disabled()
+        if not passed_over and _serves(backend, which, problem) and not backend.outrun(problem, which):
             yield backend
+
+
+def _keeps_its_backend(problem: AnyProblem) -> bool:
+    """Backends differ in their dropout masks and their last bits, so one such call cannot change its backend alone."""
+    return _invariant(problem) or bool(getattr(problem, "dropout_p", 0))
+
+
+def _invariant(problem: AnyProblem) -> bool:
+    return getattr(problem, "batch_invariant", False)
 
 
 def _serves(backend: Backend, which: Pass, problem: AnyProblem) -> bool:
@@ -88,6 +106,8 @@ def _refusal(backend: Backend, which: Pass, problem: Any) -> str | None:
     registry.require(backend)
     if backend.architectures is not None and (reason := device.current().refusal(problem.q)):
         return reason
+    if _invariant(problem) and not backend.batch_invariant:
+        return "it is not batch-invariant"
     if reason := backend.refusal(problem, which):
         return reason
     any_order = which == "backward" and not backend.repeatable(problem)

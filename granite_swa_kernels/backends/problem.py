@@ -41,6 +41,7 @@ class Problem(NamedTuple):
     softcap: float | None
     has_dlse: bool = False  # whether the backward pass is given a gradient of the LSE
     deterministic: bool = False  # whether its results must repeat to the bit, whatever torch's own setting
+    batch_invariant: bool = False  # whether a token's results must not depend on the rest of the call
 
     @property
     def packed(self) -> bool:
@@ -88,6 +89,7 @@ class CacheProblem(NamedTuple):
     softcap: float | None
     num_splits: int | None
     cu_seqlens_q: Tensor | None = None  # [B + 1], int32 or int64
+    batch_invariant: bool = False
 
     @property
     def packed(self) -> bool:

@@ -31,6 +31,7 @@ class Attention(NamedTuple):
     softcap: float | None
     backend: str
     deterministic: bool = False  # whether the gradients must repeat to the bit, whatever torch's own setting
+    batch_invariant: bool = False
 
 
 def _after(name: str, record: Any, **first: Any) -> Any:
@@ -66,6 +67,7 @@ class KVCache(NamedTuple):
     num_splits: int | None
     backend: str
     cu_seqlens_q: Tensor | None = None
+    batch_invariant: bool = False
 
 
 KVCacheOut = _after("KVCacheOut", KVCache, out=Tensor)

@@ -10,6 +10,7 @@ from .checks import (
     INTEGERS,
     check_cu_seqlens_q,
     check_heads,
+    check_invariant,
     check_keys,
     check_sinks,
     check_tensor,
@@ -54,6 +55,8 @@ def checked_cache_problem(a: KVCache) -> CacheProblem:
             check_tensor(name, factor, (torch.float32,), device, ((), (1,), (kv_heads,), (batch, kv_heads)))
     if a.num_splits is not None and not 1 <= a.num_splits <= MAX_SPLITS:
         raise ValueError(f"num_splits must be from 1 to {MAX_SPLITS}, or None, got {a.num_splits}")
+    if a.batch_invariant:
+        check_invariant(q, num_splits=a.num_splits)
     sizes = {"length": a.length if a.lengths is None else 0, "capacity": capacity, "limit": limit}
     problem: CacheProblem = problem_from(CacheProblem, a, **sizes, **checked_scoring(a))
     return problem

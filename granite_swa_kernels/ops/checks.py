@@ -36,6 +36,8 @@ def checked_problem(a: Attention) -> Problem:
         raise ValueError(f"q_offset must be between {-MAX_OFFSET} and {MAX_OFFSET}, got {a.q_offset}")
     if not 0 <= a.dropout_p < 1:
         raise ValueError(f"dropout_p must be at least 0 and below 1, got {a.dropout_p}")
+    if a.batch_invariant:
+        check_invariant(q, dropout_p=a.dropout_p or None)
     if a.dropout_p:
         if a.seed is None:
             raise ValueError(f"dropout_p={a.dropout_p} needs a seed")
@@ -45,6 +47,7 @@ def checked_problem(a: Attention) -> Problem:
         a,
         seed=a.seed if a.dropout_p else None,
         q_offset=k.shape[-3] - q.shape[-3] if a.q_offset is None else a.q_offset,
+        deterministic=a.deterministic or a.batch_invariant,
         has_dlse=getattr(a, "dlse", None) is not None,
         **checked_scoring(a),
     )
@@ -117,6 +120,15 @@ def check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
     check_tensor("sinks", sinks, FLOATS, device)
     if sinks.shape != (heads,):
         raise ValueError(f"sinks must have shape [{heads}], one for each query head, got {list(sinks.shape)}")
+
+
+def check_invariant(q: Tensor, **excluded: object) -> None:
+    """Refuses what no backend could make batch-invariant. Each of `excluded` must be None."""
+    if q.element_size() != 2:
+        raise TypeError(f"batch_invariant=True needs bfloat16 or float16, and q is {q.dtype}")
+    for name, value in excluded.items():
+        if value is not None:
+            raise ValueError(f"batch_invariant=True cannot hold with {name}={value}: leave one of the two out")
 
 
 def _check_lse(name: str, lse: Tensor, out: Tensor) -> None:

@@ -14,7 +14,7 @@ from .. import device
 
 def options(wanted: bool = True) -> dict[str, bool]:
     """The keywords of `launch`, for a kernel that passes its `EARLY` to `wait`."""
-    early = wanted and device.current().capability >= 90
+    early = wanted and device.dependent_launch()
     return {"EARLY": early, "launch_pdl": early}
 
 
