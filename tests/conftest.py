@@ -1,10 +1,11 @@
-"""Picks what runs the kernels: a GPU, or else the `ptxsim` simulator.
+"""Picks what runs the kernels: a CUDA device, real or simulated by `cudasim`, or else `ptxsim` on CPU tensors.
 
 `GRANITE_SWA_TEST_RUNNER=gpu|ptxsim|interpreter` overrides the choice.
 """
 
 import collections
-import importlib
+import contextlib
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -20,6 +21,9 @@ if RUNNER == "interpreter":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported, which the package does.
 if RUNNER == "ptxsim":  # Once the installed extension has loaded, the simulator's build of it cannot.
     sys.modules["granite_swa_kernels._C"] = None
+SIMULATED = RUNNER == "gpu" and "CUDASIM_ARCH" in os.environ
+if SIMULATED:
+    os.environ["CUDASIM_MODULE"] = importlib.import_module("tests.simulated_extension").for_cudasim()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 os.environ.setdefault("GRANITE_SWA_TUNED", str(Path(__file__).parent))  # No tuned table is here: test those shipped.
@@ -37,8 +41,23 @@ INTERPRETER_TILES = {
 PASSED = collections.Counter()  # the tests in which each backend ran
 
 
+def _place():
+    if SIMULATED:
+        return f"on a simulated {os.environ['CUDASIM_ARCH']} device (cudasim), and not on a GPU"
+    if RUNNER == "gpu":
+        return f"on {torch.cuda.get_device_name()}"
+    simulator = "compiled, in the ptxsim simulator" if RUNNER == "ptxsim" else "in Triton's interpreter"
+    return f"{simulator}, and not on a GPU"
+
+
 def pytest_report_header():
-    return f"kernels run on: {RUNNER}"
+    return f"kernels run {_place()}"
+
+
+def pytest_collection_modifyitems(items):
+    """Without a CUDA device, the `gpu` tests are left to a session under cudasim."""
+    if RUNNER != "gpu":
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
 def pytest_runtest_logreport(report):
@@ -48,22 +67,28 @@ def pytest_runtest_logreport(report):
 
 
 def pytest_terminal_summary(terminalreporter):
-    places = {
-        "gpu": "on " + (torch.cuda.get_device_name() if RUNNER == "gpu" else ""),
-        "ptxsim": "compiled, in the ptxsim simulator, and not on a GPU",
-        "interpreter": "in Triton's interpreter, and not on a GPU",
-    }
     terminalreporter.section("backends")
     for name, backend in registry.DECLARED.items():
-        place = "on the CPU" if backend.architectures is None and RUNNER != "gpu" else places[RUNNER]
+        place = "on the CPU" if backend.architectures is None and RUNNER != "gpu" else _place()
         terminalreporter.line(
             f"{name:<8}" + (f"{PASSED[name]} tests passed {place}" if PASSED[name] else "did not run")
         )
+    if SIMULATED:
+        terminalreporter.line(f"Every test of this session ran {_place()}.")
+    elif RUNNER != "gpu":
+        terminalreporter.line("This session had no CUDA device, so it left out the tests marked gpu.")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and RUNNER != "gpu":
-        pytest.skip("needs a GPU")
+    if SIMULATED and (marker := item.get_closest_marker("real_gpu")):
+        pytest.skip(f"needs a real GPU: {marker.args[0]}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _hub_layers():
+    """cudasim does the same for each of its processes."""
+    if RUNNER == "gpu" and not SIMULATED and importlib.util.find_spec("kernels"):
+        importlib.import_module("cudasim.hub_layers").install()
 
 
 @pytest.fixture(autouse=True)
@@ -90,6 +115,19 @@ def _note_backends(request):
 @pytest.fixture(scope="session")
 def runner():
     return RUNNER
+
+
+@pytest.fixture(scope="session")
+def sized():
+    """`sized(small, large)` is `large` only on a real GPU."""
+    return lambda small, large: large if RUNNER == "gpu" and not SIMULATED else small
+
+
+@pytest.fixture
+def recorded():
+    """Yields the simulator beneath the simulated device, whose `launches` gets every kernel. None on a real GPU."""
+    with importlib.import_module("cudasim.kernels").recording() if SIMULATED else contextlib.nullcontext() as simulator:
+        yield simulator
 
 
 @pytest.fixture(scope="session")

@@ -9,17 +9,16 @@ from collections.abc import Iterator
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from . import _native, errors
+from . import errors, native
 from .errors import LaunchError, OutOfBounds, Unsupported
 from .fatbin import load_kernel
 from .simulator import Simulator, storage_bounds
-from .targets import KIB, REGISTERS_PER_SM
+from .targets import SHARED_WITHOUT_OPT_IN
 
 Hook = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64), ctypes.c_int, ctypes.c_void_p, ctypes.c_int
 )
 
-SHARED_WITHOUT_OPT_IN = 48 * KIB
 LAUNCH_FAILURE = 719
 ERROR_CODES = {
     errors.LaunchError: 1,
@@ -72,7 +71,7 @@ class Runtime:
         if size and not any(begin <= address and address + size <= end for begin, end in regions):
             raise OutOfBounds(f"{what} of {size} bytes at {address:#x} is outside every tensor")
 
-    def _load(self, fatbin: int, name: int) -> tuple[_native.Kernel, int]:
+    def _load(self, fatbin: int, name: int) -> tuple[native.Kernel, int]:
         if not fatbin:
             raise LaunchError("the function is not a kernel of this module")
         return load_kernel(fatbin, ctypes.string_at(name).decode(), self.sim.target.capability)
@@ -89,10 +88,7 @@ class Runtime:
                 f"{kernel.name}: {shared} bytes of dynamic shared memory exceed its limit of {limit}; "
                 "raise it with cudaFuncAttributeMaxDynamicSharedMemorySize"
             )
-        pointers = (ctypes.c_void_p * len(kernel.params)).from_address(args) if kernel.params else ()
-        params = kernel.pack(
-            [ctypes.string_at(pointer, size) for pointer, (_, size) in zip(pointers, kernel.params, strict=False)]
-        )
+        params = kernel.read_params(args)
         words = struct.unpack_from(f"<{len(params) // 8}Q", params)
         passed = {
             (begin, end): label
@@ -125,24 +121,7 @@ class Runtime:
 
     def attribute(self, out, attribute, device) -> None:
         self.set_device(device)
-        target = self.sim.target
-        values = {  # By cudaDeviceAttr.
-            **dict(enumerate((1024, 1024, 1024, 64, 2**31 - 1, 65535, 65535, SHARED_WITHOUT_OPT_IN), start=1)),
-            10: 32,
-            12: REGISTERS_PER_SM,
-            16: target.sm_count,
-            38: target.l2_bytes,
-            39: 32 * target.warps_per_sm,
-            75: target.capability // 10,
-            76: target.capability % 10,
-            81: target.shared_per_sm,
-            82: REGISTERS_PER_SM,
-            95: 1,
-            97: target.shared_per_cta,
-            106: target.ctas_per_sm,
-            111: KIB,
-            120: 0,
-        }
+        values = self.sim.target.attributes
         if attribute not in values:
             raise Unsupported(f"cudaDeviceGetAttribute({attribute}) is not supported")
         _store_ints(out, values[attribute])
@@ -169,7 +148,7 @@ class Runtime:
     def encode_tensor_map(self, out, *args) -> None:
         if out % 64:
             raise LaunchError("tensor map: the CUtensorMap itself is not aligned to 64 bytes")
-        _native.call("encode_tensor_map", out, *args)
+        native.call("encode_tensor_map", out, *args)
 
     def missing_entry_point(self, symbol) -> None:
         raise Unsupported(f"the driver function {ctypes.string_at(symbol).decode()} is not supported")
@@ -179,7 +158,7 @@ class Runtime:
 def installed(sim: Simulator) -> Iterator[None]:
     runtime = Runtime(sim)
     hook = Hook(runtime.serve)
-    slot = ctypes.c_void_p.in_dll(_native.library(), "ptxsim_runtime_hook")
+    slot = ctypes.c_void_p.in_dll(native.library(), "ptxsim_runtime_hook")
     previous_hook, previous_method = slot.value, vars(torch.Tensor).get("data_ptr")
 
     def data_ptr(tensor: torch.Tensor) -> int:

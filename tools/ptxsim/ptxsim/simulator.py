@@ -6,12 +6,13 @@ import math
 import time
 from collections.abc import Iterator
 
-from . import _native
+from . import native
 from .counts import Launch
 from .errors import LaunchError
 from .targets import TARGETS, Target
 
 Regions = dict[tuple[int, int], str]
+IDLE_LIMIT = 50_000_000
 
 
 def storage_bounds(tensor) -> tuple[int, int]:
@@ -28,10 +29,10 @@ class Simulator:
     """What `device` yields. Its options may be changed between launches."""
 
     target: Target
-    seed: int | None
-    early: bool
-    hazards: bool
-    idle_limit: int
+    seed: int | None = None
+    early: bool = False
+    hazards: bool = True
+    idle_limit: int = IDLE_LIMIT
     until_wait: bool = False
     launches: list[Launch] = dataclasses.field(default_factory=list)
     unreported: list[BaseException] = dataclasses.field(default_factory=list, repr=False)
@@ -68,7 +69,7 @@ class Simulator:
         resident = ctas_per_sm * self.target.sm_count
         if cooperative and math.prod(grid) > resident:
             raise LaunchError(f"{kernel.name}: a cooperative grid {grid} exceeds the {resident} CTAs that fit at once")
-        options = _native.Options(
+        options = native.Options(
             grid=grid,
             block=block,
             dynamic_shared=dynamic_shared,
@@ -82,7 +83,7 @@ class Simulator:
             idle_limit=self.idle_limit,
         )
         if trust_ptxas:
-            options.wgmma_is_serialised = _native.Question(lambda: bool(kernel.wgmma_serialised))
+            options.wgmma_is_serialised = native.Question(lambda: bool(kernel.wgmma_serialised))
         start = time.perf_counter()
         report = kernel.run(options, params, self.registered_regions() | regions)
         self.launches.append(Launch(kernel, grid, block, shared, ctas_per_sm, report, time.perf_counter() - start))
@@ -112,7 +113,7 @@ def device(
     seed: int | None = None,
     early: bool = False,
     hazards: bool = True,
-    idle_limit: int = 50_000_000,
+    idle_limit: int = IDLE_LIMIT,
 ) -> Iterator[Simulator]:
     """Run the Triton, Gluon and CUDA kernels launched inside the block on the CPU.
 

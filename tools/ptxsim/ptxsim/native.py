@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_uint32, c_uint64, c_void_p
 
 from . import errors
-from ._build import core_library
+from .build import core_library
 from .cubin import assemble, cubin_resources
 
 Question = ctypes.CFUNCTYPE(ctypes.c_bool)
@@ -99,6 +99,11 @@ class Kernel:
         for (offset, _), arg in zip(self.params, args, strict=False):
             packed = packed.ljust(offset, b"\0") + arg
         return packed
+
+    def read_params(self, address: int) -> bytes:
+        """Packs the arguments of a launch through CUDA, which come as an array of pointers."""
+        pointers = (c_void_p * len(self.params)).from_address(address) if self.params else ()
+        return self.pack([ctypes.string_at(at, size) for at, (_, size) in zip(pointers, self.params, strict=True)])
 
     def run(self, options: Options, params: bytes, regions: dict[tuple[int, int], str]) -> dict:
         bounds = array(c_uint64, [edge for region in regions for edge in region])
