@@ -227,6 +227,11 @@ def test_empty_calls_still_append(cache_backend, device, half, batch, queries):
     assert all(torch.equal(cache[:, 2:3], k) and cache.sum() == k.sum() for cache in caches)
 
 
+def test_no_queries_need_no_page(cache_backend, device, half):
+    call = cache_call(device, half, [40], 0, slots=48, page_size=16)
+    assert call.run(cache_backend, block_table=call.options["block_table"] + 99)[0].shape == call.q.shape
+
+
 def test_offsets_past_32_bits(cache_backend, device, half):
     call = cache_call(device, half, [9, 20], slots=24)
     storage = call.k_cache.new_empty(2**31 + 24 * 256)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from granite_swa_kernels import attention, attention_with_kvcache
+from granite_swa_kernels.backends.eager import cache as eager_cache
 from tests import simulated_extension
 from tests.caches import cache_call
 from tests.support import assert_every_warp_waits
@@ -176,6 +177,22 @@ def test_the_schedule_changes_nothing(cache_backend, simulate, options):
         with simulate(architecture, seed=seed, early=early):
             results.append(call.verify(cache_backend)[0])
     assert all(torch.equal(results[0], other) for other in results[1:3])
+
+
+def test_a_window_prefill_on_eager_is_linear_in_its_length(monkeypatch):
+    forward, rows = eager_cache.forward, []
+
+    def counting(problem, out, lse):
+        rows.append(out.shape[1])
+        forward(problem, out, lse)
+
+    monkeypatch.setattr(eager_cache, "forward", counting)
+    monkeypatch.setattr(eager_cache, "PIECE", 50 * 8)
+    for tokens in (200, 800):
+        rows.clear()
+        cache_call("cpu", torch.float32, [tokens + 70], tokens, new=0, window=20, heads=(2, 1), dim=8).verify("eager")
+        assert len(rows) > tokens / 50
+        assert sum(rows) <= 2.5 * tokens
 
 
 def test_attention_splits_the_keys_of_a_single_query(runner, kernels):

@@ -65,7 +65,9 @@ def _piece_tokens(problem: CacheProblem) -> int:
 
 
 def _first_seen(problem: CacheProblem, length: int) -> int:
-    """Of the tokens in the cache."""
+    """Of the tokens in the cache, or `length` if no query sees any."""
+    if not problem.q.shape[1]:
+        return length
     return min(max(length + problem.new_tokens - problem.q.shape[1] - problem.left, 0), length)
 
 
@@ -94,10 +96,18 @@ def _attend(problem: CacheProblem, rows: slice, length: int, out: Tensor, lse: T
         total, part, part_lse = *(torch.empty_like(out, dtype=lse.dtype) for _ in range(2)), torch.empty_like(lse)
         forward(_piece(problem, rows, edges[-2], end, end, new), total, lse)
         for start, stop in itertools.pairwise(edges[:-1]):
-            forward(_piece(problem, rows, start, stop, end, [])._replace(sinks=None), part, part_lse)
-            merge_into(total, lse, part, part_lse)
+            piece = _piece(problem, rows, start, stop, end, [])
+            seeing = _queries_that_see(piece)
+            piece = piece._replace(q=piece.q[:, seeing], q_offset=piece.q_offset + seeing.start, sinks=None)
+            forward(piece, part[:, seeing], part_lse[..., seeing])
+            merge_into(total[:, seeing], lse[..., seeing], part[:, seeing], part_lse[..., seeing])
         out.copy_(total)
     _append(problem, rows, length, new)
+
+
+def _queries_that_see(piece: Problem) -> slice:
+    """Under a window they are few, which keeps a long prefill linear in its length."""
+    return slice(max(-piece.q_offset - piece.right, 0), piece.k.shape[1] + piece.left - piece.q_offset)
 
 
 def _as_stored(problem: CacheProblem, rows: slice) -> list[Tensor]:
