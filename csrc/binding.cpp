@@ -27,8 +27,8 @@ void decode(int type, bool fp8, Four q, Four k_cache, Four v_cache, Four out, Fo
             Four lengths, Four cu_q, Four sinks, Four block_table, Four key_mask, Four k_scale, Four v_scale,
             int length, int batch, int q_len, int heads, int group, int page_size, int capacity, int new_len, int dim,
             int v_dim, int pages, int limit, int mask_len, int left, int right, float scale, float softcap,
-            uintptr_t pieces, uintptr_t partials, int rows, int tiles, int splits, int append, int append_tiles,
-            int device, uintptr_t stream) {
+            uintptr_t pieces, uintptr_t partials, uintptr_t maxima, int rows, int tiles, int splits, int append,
+            int append_tiles, bool dependent, int device, uintptr_t stream) {
   const Params params = {
       Type(type), fp8,
       heads_of(q), heads_of(k_cache), heads_of(v_cache), heads_of(out), heads_of(k), heads_of(v),
@@ -38,7 +38,7 @@ void decode(int type, bool fp8, Four q, Four k_cache, Four v_cache, Four out, Fo
       length, batch, q_len, heads, group, page_size, capacity,
       new_len, dim, v_dim, pages, limit, mask_len, left, right,
       scale, softcap, reinterpret_cast<const Piece*>(pieces), reinterpret_cast<float*>(partials),
-      rows, tiles, splits, Append(append), append_tiles};
+      reinterpret_cast<const int*>(maxima), rows, tiles, splits, Append(append), append_tiles, dependent};
   if (const char* error = launch_decode(params, device, reinterpret_cast<void*>(stream))) {
     throw std::runtime_error(std::string("granite_swa's CUDA decode kernel failed: ") + error);
   }

@@ -24,7 +24,7 @@ bool kernels_wait() {
 void launch(void (*kernel)(Params), dim3 blocks, int threads, size_t shared, cudaStream_t stream, const Params& p) {
   cudaLaunchAttribute early = {};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization, early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {blocks, dim3(threads), shared, stream, &early, kernels_wait()};
+  const cudaLaunchConfig_t config = {blocks, dim3(threads), shared, stream, &early, p.dependent && kernels_wait()};
   cudaLaunchKernelEx(&config, kernel, p);
 }
 

@@ -43,11 +43,13 @@ struct Params {
   float scale, softcap;  // a softcap of 0 is none
   const Piece* pieces;
   float* partials;
+  const int* maxima;
   Divisor rows;  // of a tile: 16, 32, 64 or 128
   int tiles;
   Divisor splits;
   Append append;
   int append_tiles;
+  bool dependent;          // whether a kernel may start while the one before it still runs
   Divisor tiles_each = 1;  // of a dense call's sequences; `launch_decode` works out this and the next
   int queries = 0;         // the LSE's elements, if there are splits
 };

@@ -6,7 +6,7 @@
 
 namespace granite_swa {
 
-constexpr int kUnbounded = 1 << 30, kBad = -1;
+constexpr int kUnbounded = 1 << 30, kBad = -1, kSection = 256;
 
 struct alignas(16) Piece {
   int batch, q_begin, q_end, end;
@@ -32,41 +32,57 @@ __device__ inline int boundary(const Params& p, int index) {
   return 0 <= entry && entry <= p.q_len ? int(entry) : index >= p.batch ? int(p.q_len) : 0;
 }
 
+// The sequence that has this row of q.
+__device__ inline int owner(const Params& p, int row) {
+  const int lane = threadIdx.x % 32, last = (p.batch + 1) / kSection;
+  int section = last, beyond = p.batch + 1;
+  for (int i = lane; i < last; i += 32) {
+    if (p.maxima[i] > row) section = min(section, i);
+  }
+  const int first = __reduce_min_sync(~0u, section) * kSection;
+#pragma unroll 4
+  for (int i = first + lane; i < min(first + kSection, p.batch + 1); i += 32) {
+    if (boundary(p, i) > row) beyond = min(beyond, i);
+  }
+  return __reduce_min_sync(~0u, beyond) - 1;
+}
+
+// The first row of sequence `batch`.
+__device__ inline int first_row(const Params& p, int batch) {
+  const int lane = threadIdx.x % 32, section = batch / kSection;
+  int largest = 0;
+  for (int i = lane; i < section; i += 32) largest = max(largest, p.maxima[i]);
+#pragma unroll 4
+  for (int i = section * kSection + lane; i <= batch; i += 32) largest = max(largest, boundary(p, i));
+  return __reduce_max_sync(~0u, largest);
+}
+
 // The request and the tile that have `index`. Each warp finds them for itself, and so needs no barrier.
 __device__ inline Piece find_piece(const Params& p, int index) {
   Piece piece = {0, 0, p.q_len};
-  const int lane = threadIdx.x % 32, n = index - p.batch - 1;
+  const int n = index - p.batch - 1;
   int batch = n == 0 ? -1 : index;
   if (!p.cu_q.data) {
     batch = (p.tiles - 1 - index) / p.tiles_each, piece.tile = (p.tiles - 1 - index) % p.tiles_each;
   } else if (n > 0) {
-    int beyond = p.batch + 1;
-#pragma unroll 4
-    for (int i = lane; i <= p.batch; i += 32) {
-      if (boundary(p, i) > (n * p.rows - 1) / p.group) beyond = min(beyond, i);
-    }
-    batch = __reduce_min_sync(~0u, beyond) - 1;
+    batch = owner(p, (n * p.rows - 1) / p.group);
   }
   const bool real = 0 <= batch && batch < p.batch;
   const int64_t length = real && p.lengths.data ? integer(p.lengths, 0, batch) : p.length;
   bool bad = false;
   if (p.cu_q.data) {
-    const int64_t first = real ? integer(p.cu_q, 0, batch) : 0, last = real ? integer(p.cu_q, 0, batch + 1) : 0;
-    int2 largest = {0, 0};  // of the entries up to this sequence's first, and up to its second
-#pragma unroll 4
-    for (int i = lane; i <= batch + 1; i += 32) {
-      const int entry = boundary(p, i);
-      largest = {max(largest.x, i <= batch ? entry : 0), max(largest.y, entry)};
-    }
-    piece.q_begin = __reduce_max_sync(~0u, largest.x), piece.q_end = __reduce_max_sync(~0u, largest.y);
+    const int64_t first = batch >= 0 ? integer(p.cu_q, 0, batch) : 0;
+    const int64_t last = batch < p.batch ? integer(p.cu_q, 0, batch + 1) : int(p.q_len);
+    const int next = boundary(p, batch + 1);
+    piece.q_begin = first_row(p, batch), piece.q_end = max(piece.q_begin, next);
     piece.tile = n > 0 ? n - piece.q_begin * p.group / p.rows : 0;
     const int queries = piece.q_end - piece.q_begin;
     const bool lost = length > p.capacity && p.left + queries - new_tokens(p, queries) > p.capacity;
-    bad = lost || first != piece.q_begin || last != piece.q_end;
+    bad = (real && lost) || first != piece.q_begin || last != piece.q_end;
   }
   const int fresh = new_tokens(p, piece.q_end - piece.q_begin);
-  bad |= length < 0 || length > p.limit - fresh;
-  piece.batch = real ? batch : 0, piece.end = !real ? 0 : bad ? kBad : int(length) + fresh;
+  bad |= real && (length < 0 || length > p.limit - fresh);
+  piece.batch = real ? batch : 0, piece.end = bad ? kBad : real ? int(length) + fresh : 0;
   piece.slot = p.splits == 1 ? -1 : int(blockIdx.y), piece.following = -1;
   return piece;
 }

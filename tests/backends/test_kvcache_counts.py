@@ -107,6 +107,18 @@ def test_packed_decodes_on_a_window_are_one_launch(cache_backend, simulate):
     assert len(simulator.launches) == 1
 
 
+def test_packed_decodes_on_a_window_are_linear_in_the_requests(cache_backend, simulate):
+    """All but 64 are empty, so that what they read is the cost of finding a request."""
+    each = []
+    for batch in (256, 2048):
+        call = on_shared_pages([1] * batch, [0] * (batch - 64) + [1] * 64, True, window=128)
+        with simulate("sm_90", sm_count=SMS, hazards=False) as simulator:
+            call(backend=cache_backend)
+        main = simulator.launches[-1].read_bytes_by_cta
+        each.append(sum(main[4 * (batch - 256) : 4 * batch]) + sum(x.read_bytes for x in simulator.launches[:-1]))
+    assert each[1] <= 1.1 * each[0]
+
+
 @pytest.mark.parametrize("window", [128, None])
 def test_the_launches_do_not_depend_on_the_mix(cache_backend, simulate, window):
     """So one CUDA graph serves them all. A chunk goes to the forward kernel, and nothing else does."""

@@ -52,7 +52,7 @@ def test_drawn_mixes(serving_backend, device, half, window):
 @pytest.mark.parametrize("window", [128, None])
 def test_more_sequences_than_a_kernel_looks_at_at_once(serving_backend, device, half, window):
     queries = [0] * 600
-    queries[3], queries[300], queries[510], queries[511], queries[598] = 1, 40, 2, 50, 9
+    queries[3], queries[255], queries[256], queries[510], queries[511], queries[598] = 1, 14, 40, 2, 50, 9
     call = serving_call(device, half, lengths=[20] * 600, queries=queries, window=window, heads=(5, 1), slots=80)
     call.verify(serving_backend, block_table=call.options["block_table"].repeat(1, 8))
 
@@ -90,7 +90,7 @@ def test_an_out_that_kernels_cannot_write(serving_backend, device, half):
     assert call.verify(serving_backend, out=out)[0] is out
 
 
-@pytest.mark.parametrize(("queries", "padding"), [([0, 0], 0), ([0, 0], 3), ([], 3)])
+@pytest.mark.parametrize(("queries", "padding"), [([0, 0], 0), ([0, 0], 3), ([], 3), ([], 300)])
 def test_no_queries(serving_backend, device, half, queries, padding):
     call = serving_call(device, half, lengths=[5, 5], queries=[0, 0], padding=(0, padding), window=128)
     call.lengths, table = call.lengths[: len(queries)], call.options["block_table"][: len(queries)]
@@ -99,6 +99,9 @@ def test_no_queries(serving_backend, device, half, queries, padding):
     )
     assert torch.equal(out, torch.zeros_like(call.q))
     torch.testing.assert_close(lse, call.sinks[:, None].expand_as(lse))
+    if not queries:  # a cache without pages then has no elements
+        call.k_cache, call.v_cache = call.k_cache[:0], call.v_cache[:0]
+        assert not call.run(serving_backend, block_table=None, cu_seqlens_q=table.new_zeros(1))[0].any()
 
 
 @pytest.mark.parametrize("case", ["mixed", "mixed, window"])
@@ -149,6 +152,13 @@ def test_bad_boundaries(faulty, serving_backend, entry, value, bad):
     cu = faulty.options["cu_seqlens_q"].clone()
     cu[entry] = value
     assert_only_faulty(faulty, serving_backend, bad, "cu_seqlens_q must rise", cu_seqlens_q=cu)
+
+
+def test_a_last_boundary_that_falls_leaves_no_row_zero(faulty, serving_backend):
+    """The rows after it would otherwise pass for padding."""
+    cu = faulty.options["cu_seqlens_q"].clone()
+    cu[6] = 1
+    assert_faulty(faulty, serving_backend, slice(cu[5], None), "cu_seqlens_q must rise", cu_seqlens_q=cu)
 
 
 def test_a_ring_that_has_lost_a_visible_token(serving_backend, device, half):

@@ -17,7 +17,7 @@ from ..problem import MAX_TOKENS, CacheProblem
 from ..recording import each_call
 from .arguments import MAX_TOKEN_STRIDE, View, contiguous, matrix_strides, view
 from .launching import launch
-from .pieces import PITCH
+from .pieces import PITCH, SECTION, section_maxima
 from .schedule import DRAFT, schedule
 from .visibility import Batching, Sizes
 
@@ -55,6 +55,7 @@ class Division(NamedTuple):
     partials: Tensor | None  # float32 rows of `Dv + PARTIAL_EXTRA`: [splits, the LSE's] or [slots, Hkv, a tile's]
     append: Append
     append_tiles: int
+    maxima: Tensor | None  # for `pieces.find`, if the call is packed
 
 
 class Decoder(NamedTuple):
@@ -102,6 +103,8 @@ def has_chunks(problem: CacheProblem, rows: int) -> bool:
     """
     tokens = problem.q.shape[-3]
     if problem.num_splits is not None or problem.key_mask is not None or problem.limit != problem.capacity:
+        return False
+    if not problem.batch:  # only padding, and perhaps no cache to describe to TMA
         return False
     if not problem.packed:
         return tokens > DRAFT.value and tokens * problem.batch > _fewest(problem, rows)
@@ -191,7 +194,18 @@ def _divide(problem: CacheProblem, decoder: Decoder, prefills: bool, lse: Tensor
         alone = not problem.packed and not listed and tiles * splits == problem.batch
         append = Append.AFTER_READS if alone else Append.APART
     append_tiles = tile_count(problem, problem.new_tokens, APPEND_TOKENS) if append == Append.APART else 0
-    return Division(tiles, splits, pieces, partials, append, append_tiles)
+    maxima = _maxima(problem, lse, bool(append_tiles) or not listed) if problem.packed else None
+    return Division(tiles, splits, pieces, partials, append, append_tiles, maxima)
+
+
+def _maxima(problem: CacheProblem, lse: Tensor, searched: bool) -> Tensor:
+    """Where no block reads them, any int32 pointer serves, so that the batch size chooses no variant of a kernel."""
+    sections = (problem.batch + 1) // SECTION.value
+    if not searched or not sections:
+        return lse.view(torch.int32)
+    maxima = lse.new_empty(sections, dtype=torch.int32)
+    launch(section_maxima, sections, contiguous(problem.cu_seqlens_q), problem.batch, problem.q.shape[-3], maxima)
+    return maxima
 
 
 def _schedule(problem: CacheProblem, decoder: Decoder, division: Division, *chunks: Any) -> None:

@@ -4,7 +4,8 @@ A block finds its piece from its own index, or reads it from the list that `sche
 the same in CUDA.
 
 Packed rows before and after all sequences count as sequences -1 and `batch`, which have no keys. A sequence begins at
-the largest valid entry of `cu_q` so far, so each row has one owner whatever the entries are.
+the largest valid entry of `cu_q` so far, so each row has one owner whatever the entries are. To find that, a block
+reads one section of the entries. If there are more, `section_maxima` first gives the largest of each.
 """
 
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from .. import problem
 
 UNBOUNDED = tl.constexpr(problem.UNBOUNDED)
 PITCH = tl.constexpr(12)  # int32 words from one piece of a list to the next
+SECTION = tl.constexpr(256)  # entries of `cu_q`
 BAD = tl.constexpr(-1)  # the `end` of a sequence with a value that the cache cannot have
 
 
@@ -60,6 +62,36 @@ def boundary(requests: Requests, index: tl.tensor) -> tl.tensor:
     return tl.where((entry >= 0) & (entry <= requests.q_len), entry, absent).to(tl.int32)
 
 
+@triton.jit(do_not_specialize=["batch", "q_len"])
+def section_maxima(cu_q: tl.tensor, batch: tl.tensor, q_len: tl.tensor, maxima: tl.tensor) -> None:
+    """A block for each section but the last, which is the one with entry `batch + 1`."""
+    requests = Requests(None, None, cu_q, batch, q_len, None, None, None, None)
+    entries = boundary(requests, tl.program_id(0) * SECTION + tl.arange(0, SECTION))
+    tl.store(maxima + tl.program_id(0), tl.max(entries))
+
+
+@triton.jit
+def _first_row(requests: Requests, maxima: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    """The first row of sequence `batch`."""
+    section, lane = batch // SECTION, tl.arange(0, SECTION)
+    largest = boundary(requests, tl.minimum(section * SECTION + lane, batch))
+    for first in tl.range(0, section, SECTION, num_stages=1):
+        largest = tl.maximum(largest, tl.load(maxima + first + lane, first + lane < section, 0))
+    return tl.max(largest)
+
+
+@triton.jit
+def _owner(requests: Requests, maxima: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """The sequence that has this row of q."""
+    last, lane = (requests.batch + 1) // SECTION, tl.arange(0, SECTION)
+    section = last
+    for first in tl.range(0, last, SECTION, num_stages=1):
+        later = tl.load(maxima + first + lane, first + lane < last, 0) > row
+        section = tl.minimum(section, tl.min(tl.where(later, first + lane, last)))
+    entry = section * SECTION + lane
+    return tl.min(tl.where(boundary(requests, entry) > row, entry, requests.batch + 1)) - 1
+
+
 @triton.jit
 def given(requests: Requests, batch: tl.tensor) -> tl.tuple:
     """What the caller says of a sequence: its length and, if packed, its entries. None of these loads waits."""
@@ -69,8 +101,9 @@ def given(requests: Requests, batch: tl.tensor) -> tl.tuple:
     else:
         values = (requests.lengths,)
     if requests.cu_q is not None:
-        entries = requests.cu_q + batch
-        values += (tl.load(entries, real, 0), tl.load(entries + 1, real, 0), boundary(requests, batch + 1))
+        first = tl.load(requests.cu_q + batch, (batch >= 0) & (batch <= requests.batch), 0)
+        second = tl.load(requests.cu_q + batch + 1, batch < requests.batch, requests.q_len)
+        values += (first, second, boundary(requests, batch + 1))
     return values
 
 
@@ -88,19 +121,20 @@ def checked(requests: Requests, batch: tl.tensor, values: tl.tuple, q_begin: tl.
     bad = (length < 0) | (length > requests.limit - new)
     if requests.cu_q is not None:
         lost = tl.minimum(length, requests.left + q_end - q_begin - new) > requests.capacity  # by a ring
-        bad = bad | lost | (values[1] != q_begin) | (values[2] != q_end)
-    end = tl.where(real, tl.where(bad, BAD, length + new), 0).to(tl.int32)
+        bad = (real & (bad | lost)) | (values[1] != q_begin) | (values[2] != q_end)
+    end = tl.where(bad, BAD, tl.where(real, length + new, 0)).to(tl.int32)
     return Request(tl.where(real, batch, 0), q_begin, q_end, end)
 
 
 @triton.jit
-def find(requests: Requests, index: tl.tensor, count: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+def find(
+    requests: Requests, maxima: tl.tensor, index: tl.tensor, count: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tuple:
     """The request and the tile that have `index`, of the `count` that `decoding.tile_count` gives. It may have no rows.
 
     Dense tiles go backwards, so the longest causal rows start first. Packed sequences have their first tiles in order,
     which takes no search. After those, index `n` takes the tile that follows the one with row `n * ROWS - 1`.
     """
-    ENTRIES: tl.constexpr = 256
     q_begin = index * 0
     if requests.cu_q is None:
         tiles = tl.cdiv(requests.q_len * GROUP, ROWS)
@@ -109,16 +143,8 @@ def find(requests: Requests, index: tl.tensor, count: tl.tensor, GROUP: tl.const
     else:
         batch, n = tl.where(index == requests.batch + 1, -1, index), index - requests.batch - 1
         if n > 0:
-            beyond = tl.zeros([ENTRIES], tl.int32) + requests.batch + 1
-            for first in tl.range(0, requests.batch + 1, ENTRIES, num_stages=1):
-                entry = first + tl.arange(0, ENTRIES)
-                later = boundary(requests, entry) > (n * ROWS - 1) // GROUP
-                beyond = tl.where(later, tl.minimum(beyond, entry), beyond)
-            batch = tl.min(beyond) - 1
-        values, largest = given(requests, batch), tl.zeros([ENTRIES], tl.int32)
-        for first in tl.range(0, batch + 1, ENTRIES, num_stages=1):
-            largest = tl.maximum(largest, boundary(requests, tl.minimum(first + tl.arange(0, ENTRIES), batch)))
-        q_begin = tl.max(largest)
+            batch = _owner(requests, maxima, (n * ROWS - 1) // GROUP)
+        values, q_begin = given(requests, batch), _first_row(requests, maxima, batch)
         tile = tl.where(n > 0, n - q_begin * GROUP // ROWS, 0)
     return checked(requests, batch, values, q_begin), tile
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .. import device
 from ..common import decoding
 from ..common.arguments import View, matrix_strides, power_of_two, view
 from ..common.decoding import Decoder, Division, Tensors
@@ -50,8 +51,9 @@ def _decode(rows: int, problem: CacheProblem, tensors: Tensors, division: Divisi
         *(problem.new_tokens, dim, v_dim, pages, problem.limit),
         0 if key_mask is None else min(key_mask.shape[1], 2**31 - 1),
         *(problem.left, problem.right, problem.scale, problem.softcap or 0.0),
-        *(0 if x is None else x.data_ptr() for x in (division.pieces, division.partials)),
+        *(0 if x is None else x.data_ptr() for x in (division.pieces, division.partials, division.maxima)),
         *(rows, division.tiles, division.splits, int(division.append), division.append_tiles),
+        device.dependent_launch(),
         *stream,
     )
 

@@ -48,7 +48,7 @@ def _decode(tiles: Tiles, problem: CacheProblem, tensors: Tensors, division: Div
     k = KOrV(tensors.k_cache, None if problem.k is None else view(problem.k), k_scale)
     v = KOrV(tensors.v_cache, None if problem.v is None else view(problem.v), v_scale)
     page = None if problem.block_table is None else page_size
-    cache = *decoding.requests(problem), k, v, problem.block_table, heads, pages, dim, v_dim, page
+    cache = *decoding.requests(problem), k, v, problem.block_table, heads, pages, dim, v_dim, page, division.maxima
     partials = tensors.lse if division.partials is None else division.partials
     early = dependent.options()
     if division.tiles:

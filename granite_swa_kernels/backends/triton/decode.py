@@ -163,6 +163,7 @@ def decode(
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    maxima: tl.tensor,
     listed: tl.tensor,
     q: View,
     out: View,
@@ -188,7 +189,7 @@ def decode(
     index = tl.program_id(0) // heads
     while index >= 0:
         if listed is None:
-            request, tile = pieces.find(requests, index, tl.num_programs(0) // heads, GROUP, ROWS)
+            request, tile = pieces.find(requests, maxima, index, tl.num_programs(0) // heads, GROUP, ROWS)
             piece = Piece(request, tile, 0, 0, tl.where(tl.num_programs(1) == 1, -1, tl.program_id(1)), -1, 0)
         else:
             piece = pieces.read(listed, index)
@@ -219,12 +220,14 @@ def append_apart(
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    maxima: tl.tensor,
     EARLY: tl.constexpr,
 ) -> None:
     """Its tiles are of the new tokens, which stand in for the queries."""
     dependent.wait(EARLY)
     requests = Requests(lengths, length_stride, cu_q, batch, new_len, new_len, capacity, limit, left)
-    request, tile = pieces.find(requests, tl.program_id(0) // heads, tl.num_programs(0) // heads, 1, APPEND_TOKENS)
+    index, count = tl.program_id(0) // heads, tl.num_programs(0) // heads
+    request, tile = pieces.find(requests, maxima, index, count, 1, APPEND_TOKENS)
     tiles = tl.cdiv(request.q_end - request.q_begin, APPEND_TOKENS)
     if tile < tiles:
         append(
