@@ -1,0 +1,62 @@
+"""Finds other people's changes to a model's code, since a fused path may run only where it computes the same."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+_LIBRARIES = ("torch.", "transformers.", "kernels.")
+# transformers leaves these on a model that was ever asked for hidden states, or that checkpoints. They change nothing.
+_IDLE_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
+
+
+class Originals:
+    """Methods of classes and functions of Python modules, each given as its owner and its name."""
+
+    def __init__(self, *places: tuple[Any, str]) -> None:
+        self._places = [(x, name, getattr(x, name) if _is_original(x, name) else None) for x, name in places]
+
+    def intact(self) -> bool:
+        """Whether all are as their library wrote them, however long before or after `enable` a patch was made."""
+        for owner, name, original in self._places:  # noqa: SIM110, a generator is slower
+            if getattr(owner, name) is not original:
+                return False
+        return True
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether a forward hook, this module's or a global one, would see its call."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *global_hooks())
+    return any(getattr(hook, "__module__", None) not in _IDLE_HOOKS for hook in hooks)
+
+
+def global_hooks() -> list[Any]:
+    return [*nn.modules.module._global_forward_hooks.values(), *nn.modules.module._global_forward_pre_hooks.values()]
+
+
+def forward_is_replaced(module: nn.Module) -> bool:
+    """Whether this one module has a `forward` other than its class's, or the hub kernel that stands for that."""
+    forward: Any = vars(module).get("forward")
+    hub: Any = vars(module).get("_kernel_repo")
+    if getattr(forward, "__self__", None) is not module:
+        return forward is not None
+    function = forward.__func__
+    if "kernels-community/" in str(hub) and getattr(function, "__qualname__", "") == f"{hub.layer_name}.forward":
+        return False
+    return function is not type(module).forward
+
+
+def homes(function: Any) -> Iterator[str]:
+    """The modules of a function's decorators, then its own. `functools.wraps` copies `__module__`, but no globals."""
+    while function is not None:
+        yield getattr(function, "__globals__", {}).get("__name__", "")
+        function = getattr(function, "__wrapped__", None)
+
+
+def _is_original(owner: Any, name: str) -> bool:
+    function, home = getattr(owner, name), owner.__module__ if isinstance(owner, type) else owner.__name__
+    if isinstance(function, nn.Module):  # the `kernels` package turns a function into one
+        return hasattr(function, "kernel_layer_name") and type(function).__module__.startswith((home, "kernels."))
+    found = list(homes(function))
+    own = f"{owner.__qualname__}.{name}" if isinstance(owner, type) else name
+    return all(x.startswith(_LIBRARIES) for x in found) and (found[-1], function.__qualname__) == (home, own)
