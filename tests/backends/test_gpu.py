@@ -1,4 +1,4 @@
-"""What only a real GPU can show: large inputs, CUDA graphs, streams and the absence of host synchronisation."""
+"""What needs a CUDA device: graphs, streams, no waits for the device and, if it is real, large inputs."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -22,14 +22,14 @@ def gpu_backend(request):
     return request.param
 
 
-def call_of(layout, device, tokens, **options):
+def call_of(layout, device, tokens, heads=(5, 1), **options):
     """Three sequences of about `tokens` tokens."""
     if layout == "packed":
-        return packed_call(device, torch.bfloat16, [2 * tokens - 70, 1, 0, tokens + 69], heads=(20, 4), **options)
+        return packed_call(device, torch.bfloat16, [2 * tokens - 70, 1, 0, tokens + 69], heads=heads, **options)
     if layout == "masked":
         options["key_mask"] = padding_mask(tokens, (tokens // 3, tokens), (0, tokens - 77), (0, tokens))
         options["key_mask"][2] = torch.rand(tokens) < 0.9
-    return random_call(device, torch.bfloat16, (3, tokens), heads=(20, 4), **options)
+    return random_call(device, torch.bfloat16, (3, tokens), heads=heads, **options)
 
 
 def capture(step):
@@ -47,21 +47,23 @@ def capture(step):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("window", [128, 1000, None])
-def test_many_tiles_for_each_processor(window, layout, gpu_backend, device):
-    call_of(layout, device, 3001, window=window).verify(gpu_backend)
+def test_many_tiles_for_each_processor(window, layout, gpu_backend, device, sized):
+    tokens, heads = sized((141, (5, 1)), (3001, (20, 4)))
+    call_of(layout, device, tokens, heads, window=window).verify(gpu_backend)
 
 
 @pytest.mark.parametrize("window", [128, None])
-def test_head_dim_64_at_length(window, gpu_backend, device):
-    call_of("dense", device, 4099, dim=64, window=window).verify(gpu_backend)
+def test_head_dim_64_at_length(window, gpu_backend, device, sized):
+    call_of("dense", device, *sized((141, (5, 1)), (4099, (20, 4))), dim=64, window=window).verify(gpu_backend)
 
 
-def test_thousands_of_short_sequences(gpu_backend, device):
-    packed_call(device, torch.bfloat16, torch.randint(0, 30, (2000,)).tolist(), window=128).verify(gpu_backend)
+def test_thousands_of_short_sequences(gpu_backend, device, sized):
+    lengths = torch.randint(0, 30, (sized(12, 2000),)).tolist()
+    packed_call(device, torch.bfloat16, lengths, window=128).verify(gpu_backend)
 
 
-def test_decode_over_a_long_cache(gpu_backend, device):
-    random_call(device, torch.bfloat16, (2, 1), (2, 100_003)).verify(gpu_backend)
+def test_decode_over_a_long_cache(gpu_backend, device, sized):
+    random_call(device, torch.bfloat16, (2, 1), (2, sized(1003, 100_003))).verify(gpu_backend)
 
 
 def test_results_larger_than_32_bit_offsets(device):
@@ -87,8 +89,9 @@ def test_results_larger_than_32_bit_offsets(device):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("window", [128, None])
-def test_cuda_graph_of_a_training_step(window, layout, gpu_backend, device):
-    call = call_of(layout, device, 300, window=window)
+def test_cuda_graph_of_a_training_step(window, layout, gpu_backend, device, sized):
+    tokens = sized(90, 300)
+    call = call_of(layout, device, tokens, window=window)
     graph, results = capture(lambda: call.run(gpu_backend))
     for x in (*call.inputs, call.dout, call.dlse):
         x.normal_()
@@ -96,11 +99,12 @@ def test_cuda_graph_of_a_training_step(window, layout, gpu_backend, device):
         call.options["key_mask"].copy_(call.options["key_mask"].flip(0, 1))
     if layout == "packed":
         for name in ("cu_seqlens_q", "cu_seqlens_k"):
-            call.options[name][1:4] = torch.tensor([3, 400, 710])
+            call.options[name][1:4] = torch.tensor([3, tokens + 10, 2 * tokens + 11])
     graph.replay()
     call.check_repeat(results, call.run(gpu_backend), gpu_backend)
 
 
+@pytest.mark.core
 def test_cuda_graph_does_not_freeze_the_length(gpu_backend, device):
     q, k, v, sinks = random_call(device, torch.bfloat16, (1, 1), (1, 4096)).inputs
     q, v, sinks = q.zero_(), v.fill_(1), sinks.fill_(math.log(4096))
@@ -129,8 +133,8 @@ def test_cuda_graph_draws_a_new_dropout_mask(device):
         ("masked", {"window": 128, "dim": 64, "dropout_p": 0.1}),
     ],
 )
-def test_nothing_waits_for_the_device(layout, options, gpu_backend, device):
-    call = call_of(layout, device, 300, **options)
+def test_nothing_waits_for_the_device(layout, options, gpu_backend, device, sized):
+    call = call_of(layout, device, sized(90, 300), **options)
     torch.manual_seed(1)
     expected = call.run(gpu_backend)
     torch.manual_seed(1)
@@ -160,12 +164,12 @@ def test_tf32_is_used_when_torch_allows_it(device):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_another_gpu_than_the_current_one(gpu_backend):
     with torch.cuda.device(0):
-        call_of("masked", torch.device("cuda:1"), 300, window=128).verify(gpu_backend)
+        call_of("masked", torch.device("cuda:1"), 90, window=128).verify(gpu_backend)
 
 
 @pytest.mark.parametrize("window", [128, None])
 def test_a_new_thread_runs_kernels_that_are_already_loaded(window, gpu_backend, device):
-    inputs = call_of("dense", device, 300).inputs
+    inputs = call_of("dense", device, 90).inputs
     expected = attend(*inputs, window=window, backend=gpu_backend)[0]
     attend(*inputs, window=window, backend=gpu_backend)  # Leaves freed memory, so that the thread need not allocate.
     with ThreadPoolExecutor(1) as pool:
@@ -173,11 +177,13 @@ def test_a_new_thread_runs_kernels_that_are_already_loaded(window, gpu_backend, 
 
 
 @pytest.mark.parametrize("options", [{}, {"page_size": 16}, {"fp8": True}, {"queries": 16}], ids=str)
-def test_long_ragged_caches(options, cache_backend, device):
-    cache_call(device, torch.bfloat16, [100_003, 17, 30_000], heads=(20, 4), **options).verify(cache_backend)
+def test_long_ragged_caches(options, cache_backend, device, sized):
+    lengths, heads = sized(([1003, 17, 300], (10, 2)), ([100_003, 17, 30_000], (20, 4)))
+    cache_call(device, torch.bfloat16, lengths, heads=heads, **options).verify(cache_backend)
 
 
 @pytest.mark.parametrize("options", [{"slots": 5000}, {"ring": True, "window": 128, "slots": 128}], ids=str)
+@pytest.mark.core
 def test_one_cuda_graph_decodes_at_every_length(options, cache_backend, device):
     """Capture would also fail if anything waited for the device."""
     if cache_backend == "eager":

@@ -178,8 +178,8 @@ def test_what_is_refused_is_named(options, error, message):
 
 
 @pytest.mark.gpu
-def test_deterministic_gradients(device):
-    call = random_call(device, torch.bfloat16, (4, 2049))
+def test_deterministic_gradients(device, sized):
+    call = random_call(device, torch.bfloat16, sized((1, 270), (4, 2049)))
     assert_identical(*(run(call, causal=True, deterministic=True) for _ in range(2)))
 
 
