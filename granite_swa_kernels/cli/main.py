@@ -33,11 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
 
     runner = commands.add_parser("run", help="run a program unchanged, and enable each supported model that it loads")
-    runner.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module, as for `python -m`")
-    runner.add_argument(
-        "program", nargs=argparse.PARSER, metavar="PROGRAM", help="a Python script or a command, then its arguments"
-    )
-    runner.set_defaults(run=lambda args: run.run(args.program[0], args.is_module, args.program[1:]))
+    run.add_arguments(runner)
+    runner.set_defaults(run=run.run)
 
     tuner = commands.add_parser("tune", help="time the kernels on this GPU and save the best settings")
     tune.add_arguments(tuner)

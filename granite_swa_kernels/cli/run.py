@@ -1,21 +1,35 @@
-"""The `run` command: becomes the Python that runs the program, with `startup/sitecustomize.py` on its path.
+"""The `run` command: starts a program with `startup/sitecustomize.py` on its path, under `supervisor.py`.
 
 Processes that the program starts inherit that path. Servers and launchers load their models in those.
 """
 
+import argparse
 import os
 import shutil
-import signal
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from . import supervisor
+
 STARTUP = Path(__file__).absolute().with_name("startup")
+KEEP_ATTENTION = "GRANITE_SWA_RUN_KEEP_ATTENTION"
 
 
-def run(program: str, is_module: bool, arguments: Sequence[str]) -> NoReturn:
-    if is_module:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--keep-attention", action="store_true", help="leave a model as it is if the program names its attention"
+    )
+    parser.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module, as for `python -m`")
+    parser.add_argument(
+        "program", nargs=argparse.PARSER, metavar="PROGRAM", help="a Python script or a command, then its arguments"
+    )
+
+
+def run(args: argparse.Namespace) -> NoReturn:
+    # Some versions of argparse keep the `--`.
+    program, *arguments = args.program[1:] if args.program[0] == "--" else args.program
+    if args.is_module:
         command = [sys.executable, "-m", program]
     elif _starts_itself(program):
         command = [os.path.abspath(program)]
@@ -26,11 +40,9 @@ def run(program: str, is_module: bool, arguments: Sequence[str]) -> NoReturn:
     else:
         sys.exit(f"granite-swa run: {program!r} is neither a file nor a command on the PATH")
     path = os.pathsep.join(filter(None, (str(STARTUP), os.environ.get("PYTHONPATH"))))
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that
-    try:
-        os.execve(command[0], [*command, *arguments], os.environ | {"PYTHONPATH": path})
-    except OSError as error:
-        sys.exit(f"granite-swa run: cannot start {program!r}, or the interpreter on its first line: {error.strerror}")
+    environment = os.environ | {"PYTHONPATH": path, KEEP_ATTENTION: "1" if args.keep_attention else ""}
+    # This process has imported torch, which need not stay in memory beside each rank.
+    os.execve(sys.executable, [sys.executable, "-I", "-S", supervisor.__file__, *command, *arguments], environment)
 
 
 def _starts_itself(program: str) -> bool:

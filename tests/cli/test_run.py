@@ -2,6 +2,8 @@
 
 import json
 import os
+import pty
+import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import pytest
 import torch
 import transformers
 
+from granite_swa_kernels.cli import supervisor
 from tests.hf import tiny
 from tests.hf.tiny import stock_model
 
@@ -23,39 +26,96 @@ ENVIRONMENT = os.environ | {
     "HF_HUB_DISABLE_UPDATE_CHECK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+NOTHING = b"granite-swa run: nothing was enabled."
 PROGRAM = """
-import json, os, sys
+import contextlib, io, json, os, sys
 os.environ["HF_HOME"] = "chosen"
-import neighbour, huggingface_hub.constants, torch, transformers
+import neighbour, sitecustomize, huggingface_hub.constants, torch, transformers
 from transformers import AutoConfig, AutoModelForCausalLM as Auto, GraniteSWAForCausalLM
 
-def kind(model):
-    return model.config._attn_implementation, type(model.model.layers[0].self_attn).__module__.partition(".")[0]
+def outcome(make):
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        model = make()
+    lines = [x.partition("granite-swa run: ")[2] for x in said.getvalue().splitlines() if "granite-swa run" in x]
+    fused = any(type(x).__module__.startswith("granite_swa_kernels") for x in model.modules())
+    return model.config._attn_implementation, fused, *lines
+
+def multimodal():
+    vision = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+    model = make("gemma3", text_config=small, vision_config=vision, mm_tokens_per_image=4)
+    assert model(torch.tensor([[1, 2, 3]])).logits.shape == (1, 3, 9)
+    return model
+
+def replaced():
+    transformers.AttentionInterface.register("flex_attention", print)
+    return load(attn_implementation="flex_attention")
 
 small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9, "intermediate_size": 8}
-make = lambda *args, **changes: Auto.from_config(AutoConfig.for_model(*args, **changes))
 small |= {"num_key_value_heads": 2, "head_dim": 8}
-vision = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 8, "patch_size": 4}
-multimodal = make("gemma3", text_config=small, vision_config=vision, mm_tokens_per_image=4)
-found = {
-    "auto": kind(Auto.from_pretrained("model")),
-    "class": kind(GraniteSWAForCausalLM.from_pretrained("model", output_loading_info=True)[0]),
-    "config": kind(Auto.from_config(config := AutoConfig.from_pretrained("model"))),
-    "config again": kind(Auto.from_config(config)),
-    "keeps its config": Auto.from_config(config).config is config,
-    "by name": kind(Auto.from_pretrained("model", attn_implementation="granite_swa")),
-    "asked": kind(Auto.from_pretrained("model", attn_implementation="eager")),
-    "asked in the config": kind(Auto.from_config(AutoConfig.from_pretrained("model", attn_implementation="eager"))),
-    "unsupported": kind(make("llama", **small)),
-    "head dim": kind(make("qwen3", **small | {"head_dim": 4})),
-    "head dim by name": kind(make("qwen3", **small | {"head_dim": 4}, attn_implementation="granite_swa")),
-    "bidirectional": kind(make("gemma3_text", **small, use_bidirectional_attention=True)),
-    "multimodal": list(multimodal(torch.tensor([[1, 2, 3]])).logits.shape),
-    "rest": [sys.customised, __name__, sys.argv[1:], huggingface_hub.constants.HF_HOME],
+make = lambda *args, **changes: Auto.from_config(AutoConfig.for_model(*args, **changes))
+load = lambda **options: Auto.from_pretrained("model", **options)
+config = AutoConfig.from_pretrained("model")
+cases = {
+    "auto": load,
+    "class": lambda: GraniteSWAForCausalLM.from_pretrained("model", output_loading_info=True)[0],
+    "config": lambda: Auto.from_config(config),
+    "config again": lambda: Auto.from_config(config),
+    "constructor": lambda: GraniteSWAForCausalLM(AutoConfig.from_pretrained("model")),
+    "wrapper": lambda: __import__("granite_swa_kernels").GraniteSWAForCausalLM.from_pretrained("model"),
+    "by name": lambda: load(attn_implementation="granite_swa"),
+    "eager": lambda: load(attn_implementation="eager"),
+    "eager in the config": lambda: Auto.from_config(AutoConfig.from_pretrained("model", attn_implementation="eager")),
+    "flex": lambda: load(attn_implementation="flex_attention"),
+    "replaced flex": replaced,
+    "eager without sinks": lambda: make("qwen3", **small, attn_implementation="eager"),
+    "sdpa": lambda: make("qwen3", **small, attn_implementation="sdpa"),
+    "unsupported": lambda: make("llama", **small),
+    "head dim": lambda: make("qwen3", **small | {"head_dim": 4}),
+    "head dim by name": lambda: make("qwen3", **small | {"head_dim": 4}, attn_implementation="granite_swa"),
+    "bidirectional": lambda: make("gemma3_text", **small, use_bidirectional_attention=True),
+    "multimodal": multimodal,
 }
+found = {name: outcome(case) for name, case in cases.items()}
+found["keeps its config"] = Auto.from_config(config).config is config
+found["flash is patched"] = hasattr(transformers.modeling_flash_attention_utils._lazy_imports, "__wrapped__")
+found["rest"] = [sitecustomize.MINE, __name__, sys.argv[1:], huggingface_hub.constants.HF_HOME]
 open(f"found{os.environ.get('RANK', '')}.json", "w").write(json.dumps(found))
 sys.exit(int("RANK" not in os.environ) * 7)
 """
+
+
+def expected_outcomes(keep):
+    def left(name, attention, reason):
+        return [attention, False, f"left {name}ForCausalLM on {attention}: {reason}"]
+
+    def instead(attention):
+        if keep:
+            return left("GraniteSWA", attention, flag)
+        return ["granite_swa", True, f"enabled GraniteSWAForCausalLM in place of {attention}"]
+
+    flag = keep and "the program asks for it, and --keep-attention was given"
+    enabled = ("auto", "class", "config", "config again", "constructor", "wrapper", "by name")
+    own = "the program has registered its own function under that name"
+    part = "left Gemma3TextModel on sdpa: it is a part of Gemma3ForConditionalGeneration, which builds its masks"
+    return {
+        **{key: ["granite_swa", True, "enabled GraniteSWAForCausalLM"] for key in enabled},
+        **dict.fromkeys(("eager", "eager in the config"), instead("eager")),
+        "flex": instead("flex_attention"),
+        "replaced flex": left("GraniteSWA", "flex_attention", flag or own),
+        "eager without sinks": left("Qwen3", "eager", flag or "the program asks for it, and the model has no sinks"),
+        "sdpa": left("Qwen3", "sdpa", flag or "the program asks for it"),
+        "unsupported": ["sdpa", False],
+        "head dim": left("Qwen3", "sdpa", "the kernels take no head dim of 4"),
+        "head dim by name": left("Qwen3", "eager", "the kernels take no head dim of 4"),
+        "bidirectional": left("Gemma3", "sdpa", "use_bidirectional_attention is set"),
+        "multimodal": ["sdpa", False, part],
+        "keeps its config": True,
+        "flash is patched": not keep,
+    }
+
+
+def start(*command, folder, **options):
+    return subprocess.run([sys.executable, *command], cwd=folder, env=ENVIRONMENT, capture_output=True, **options)
 
 
 @pytest.fixture
@@ -64,15 +124,15 @@ def folder(tmp_path):
     (tmp_path / "my program.py").write_text(PROGRAM)
     (tmp_path / "neighbour.py").touch()
     (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text("import sys; sys.customised = True")
+    (tmp_path / "site" / "sitecustomize.py").write_text("MINE = True")
     return tmp_path
 
 
 @pytest.mark.parametrize(
     ("command", "status", "files"),
     [
-        ([*RUN, "my program.py"], 7, ["found"]),
-        pytest.param([*RUN, "-m", "my program"], 7, ["found"], marks=pytest.mark.slow),
+        ([*RUN, "--", "my program.py"], 7, ["found"]),
+        ([*RUN, "--keep-attention", "-m", "my program"], 7, ["found"]),
         pytest.param(
             [
                 "-m",
@@ -88,30 +148,39 @@ def folder(tmp_path):
             marks=pytest.mark.slow,
         ),
     ],
-    ids=["script", "module", "torchrun"],
+    ids=["script", "module that keeps its attention", "torchrun"],
 )
 def test_a_program_runs_unchanged(command, status, files, folder):
-    arguments = ["-m", "--help", "$(a b); 'c"]
-    done = subprocess.run(
-        [sys.executable, *command, *arguments], cwd=folder, env=ENVIRONMENT, capture_output=True, text=True
-    )
-    assert done.returncode == status, done.stderr
-    ours, stock, default = ["granite_swa", "granite_swa_kernels"], ["eager", "transformers"], ["sdpa", "transformers"]
+    arguments = ["-m", "--help", "--", "--keep-attention", "$(a b); 'c"]
+    done = start(*command, *arguments, folder=folder)
+    assert done.returncode == status, done.stderr.decode()
+    assert NOTHING not in done.stderr
+    expected = expected_outcomes("--keep-attention" in command) | {"rest": [True, "__main__", arguments, "chosen"]}
     for name in files:
-        assert json.loads((folder / f"{name}.json").read_text()) == {
-            **dict.fromkeys(("auto", "class", "config", "config again", "by name"), ours),
-            **dict.fromkeys(("asked", "asked in the config", "head dim by name"), stock),
-            **dict.fromkeys(("unsupported", "head dim", "bidirectional"), default),
-            "keeps its config": True,
-            "multimodal": [1, 3, 9],
-            "rest": [True, "__main__", arguments, "chosen"],
-        }
+        assert json.loads((folder / f"{name}.json").read_text()) == expected
+
+
+def test_a_flash_attention_runs_on_our_functions(tmp_path):
+    """Under two `run`s, with a script between them that replaces PYTHONPATH. Neither may report an idle run."""
+    script = 'PYTHONPATH=$1 "$2" -m granite_swa_kernels run -m tests.cli.flash_program'
+    done = start(*RUN, "sh", "-c", script, "sh", ENVIRONMENT["PYTHONPATH"], sys.executable, folder=tmp_path, text=True)
+    assert done.returncode == 0, done.stderr
+    said = [line.removeprefix("granite-swa run: ") for line in done.stderr.splitlines() if "granite-swa run" in line]
+    assert said == [f"enabled {line}" for line in done.stdout.splitlines()] != []
+
+
+def test_a_script_that_replaces_the_path_is_reported(tmp_path):
+    script = 'PYTHONPATH=. "$1" -c "import sys; print(sys.meta_path)"'
+    done = start(*RUN, "sh", "-c", script, "sh", sys.executable, folder=tmp_path)
+    assert b"PathFinder" in done.stdout
+    assert b"_WhenModelsLoad" not in done.stdout
+    assert done.returncode == 0
+    assert done.stderr.startswith(NOTHING)
+    assert b"PYTHONPATH" in done.stderr
 
 
 def test_a_missing_program_is_named(tmp_path):
-    done = subprocess.run(
-        [sys.executable, *RUN, "absent.py"], cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True
-    )
+    done = start(*RUN, "absent.py", folder=tmp_path, text=True)
     assert (done.returncode, done.stderr.strip()) == (
         1,
         "granite-swa run: 'absent.py' is neither a file nor a command on the PATH",
@@ -121,8 +190,7 @@ def test_a_missing_program_is_named(tmp_path):
 def test_a_folder_does_not_hide_a_command(tmp_path):
     """As a clone of a project, beside its command."""
     (tmp_path / "echo").mkdir()
-    done = subprocess.run([sys.executable, *RUN, "echo", "ran"], cwd=tmp_path, env=ENVIRONMENT, capture_output=True)
-    assert done.stdout == b"ran\n"
+    assert start(*RUN, "echo", "ran", folder=tmp_path).stdout == b"ran\n"
 
 
 @pytest.mark.parametrize(
@@ -130,15 +198,46 @@ def test_a_folder_does_not_hide_a_command(tmp_path):
     [
         ('#!/bin/sh\necho "$1"', b"a b\n"),
         ("import sys; print(sys.argv[1])", b"a b\n"),
-        ("#!/absent", b"granite-swa run: cannot start 'train'"),
+        ("#!/absent", b"train', or the interpreter on its first line"),
     ],
     ids=["shell", "python", "no interpreter"],
 )
 def test_an_executable_file(text, printed, tmp_path):
     (script := tmp_path / "train").write_text(text)
     script.chmod(0o700)
-    done = subprocess.run([sys.executable, *RUN, "train", "a b"], cwd=tmp_path, env=ENVIRONMENT, capture_output=True)
+    done = start(*RUN, "train", "a b", folder=tmp_path)
     assert printed in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGKILL])
+def test_a_signal_reaches_the_program_and_ends_the_run_as_it_does_the_program(number):
+    command = [sys.executable, "-I", "-S", supervisor.__file__, "cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as run:
+        os.write(run.stdin.fileno(), b"x")
+        assert run.stdout.read(1) == b"x"
+        run.send_signal(number)
+        assert run.stdout.read() == b""  # which waits for `cat` to end
+        assert run.wait() == -number
+
+
+def test_the_keyboard_interrupts_the_program_once():
+    """SIGUSR1 is forwarded after any second SIGINT would have been."""
+    program = """if True:
+        import os, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, both := {signal.SIGINT, signal.SIGUSR1})
+        print("ready")
+        first = signal.sigwait(both)
+        os.kill(os.getppid(), signal.SIGUSR1)
+        print("got", first.name, signal.sigwait(both).name)
+    """
+    ours, theirs = pty.openpty()
+    command = ["setsid", "--ctty", sys.executable, "-I", "-S", supervisor.__file__, sys.executable, "-c", program]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs), open(ours, "r+b", 0) as terminal:
+        os.close(theirs)
+        assert b"ready" in terminal.readline()
+        terminal.write(b"\x03")
+        assert b"got SIGINT SIGUSR1" in terminal.readline()
+        assert NOTHING in terminal.readline()
 
 
 @pytest.mark.slow
