@@ -23,6 +23,7 @@ Error cudaStreamCreateWithPriority(cudaStream_t* out, unsigned, int priority) {
 }
 
 Error cudaStreamCreateWithFlags(cudaStream_t* out, unsigned) { return cudaStreamCreateWithPriority(out, 0, 0); }
+Error cudaStreamCreate(cudaStream_t* out) { return cudaStreamCreateWithFlags(out, 0); }
 Error cudaStreamGetPriority(cudaStream_t stream, int* out) { return *out = stream_of(stream)->priority, cudaSuccess; }
 Error cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 Error cudaStreamQuery(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
