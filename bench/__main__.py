@@ -63,6 +63,8 @@ def measure(arguments: Sequence[str]) -> int:
     gpu = args.device != "cpu" and torch.cuda.is_available()
     if args.device == "cuda" and not gpu and not args.list:
         parser.error("--device cuda: torch sees no GPU")
+    if gpu and machine.dry():
+        parser.error("this device computes nothing, so no row could pass its check: run `python -m bench.host` on it")
     device = args.device or ("cuda" if gpu else "cpu")
     selectors = {name: getattr(args, name) for name in SELECTORS if getattr(args, name)}
     try:

@@ -18,6 +18,15 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def simulated(device: str) -> bool:
+    return device == "cuda" and torch.cuda.get_device_name().startswith("Simulated")
+
+
+def dry() -> bool:
+    """Whether the simulated device computes nothing."""
+    return "CUDASIM_DRY" in os.environ
+
+
 def describe(device: str) -> Fields:
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
@@ -40,6 +49,8 @@ def describe(device: str) -> Fields:
 
 def ceilings(device: str, rounds: int) -> Fields:
     """A large copy, counting bytes read and written, and a large matrix product, timed like every other row."""
+    if simulated(device):
+        return {}
     size, side, dtype = (2**30, 8192, torch.bfloat16) if device == "cuda" else (2**28, 2048, torch.float32)
     source = torch.randn(size // 4, device=device)
     target = source.clone()

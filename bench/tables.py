@@ -118,7 +118,7 @@ def _ours(group: Sequence[Row]) -> Row:
 
 
 def _time(row: Row) -> str:
-    return duration(row["us"]) if row.get("status") == "ok" else row.get("status", "")
+    return duration(row["us"]) if row.get("status") == "ok" and "us" in row else row.get("status", "")
 
 
 def _fastest_peer(group: Sequence[Row], clock: str = "us") -> str:

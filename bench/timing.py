@@ -15,6 +15,7 @@ MOST_CALLS = 8
 LEAST_REST_SECONDS, MOST_REST_SECONDS = 0.015, 0.1
 CYCLES_PER_SECOND = 2e9  # No less than a GPU's clock rate, or nearly: a slower clock only lengthens the rest.
 MOST_HOST_CALLS, HOST_SECONDS = 20, 0.02
+TIMES = {"us", "low", "high", "python_us"}
 
 
 def summary(seconds: Sequence[float]) -> Fields:
@@ -46,9 +47,13 @@ def wall_time(run: Run, device: str, rounds: int) -> Fields:
 
 def divided(fields: Fields, layers: int) -> Fields:
     """The times of one layer, from those of a call that ran several."""
-    return fields | {
-        name: round(fields[name] / layers, 2) for name in fields.keys() & {"us", "low", "high", "python_us"}
-    }
+    return fields | {name: round(fields[name] / layers, 2) for name in fields.keys() & TIMES}
+
+
+def untimed(fields: Fields) -> Fields:
+    """What remains true of a row that ran on a simulated device."""
+    kept = {name: value for name, value in fields.items() if name not in {*TIMES, "samples", "host_bound"}}
+    return {"note": "checked on a simulated device, and not timed"} | kept
 
 
 def host_time(run: Run, device: str, rounds: int) -> Fields:

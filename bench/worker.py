@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import timing
+from . import machine, timing
 from .attention import AttentionWork
 from .cases import BACKWARD_PASSES, Case, Unsupported
 from .changing import ChangingWork
@@ -58,7 +58,8 @@ def warm(case: Case, implementation: Implementation, pass_: str) -> Fields:
 
 
 def measure(case: Case, implementation: Implementation, pass_: str, rounds: int) -> Fields:
-    return _work_for(case, implementation, pass_).measure(implementation, pass_, rounds)
+    fields = _work_for(case, implementation, pass_).measure(implementation, pass_, rounds)
+    return timing.untimed(fields) if machine.simulated(case.device) else fields
 
 
 def release() -> Fields:
@@ -74,6 +75,8 @@ def _work_for(case: Case, implementation: Implementation, pass_: str) -> Work:
     global _work
     if pass_ in BACKWARD_PASSES and not implementation.backward:
         raise Unsupported("it has no backward")
+    if case.kind == "held" and machine.simulated(case.device):
+        raise Unsupported("a simulated device runs one kernel at a time")
     if _work is None or _work.case != case:
         _work = None
         _work = _KINDS.get(case.kind, AttentionWork)(case)

@@ -24,15 +24,23 @@ def test_the_examples_run(page):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", DOCS / "transformers.md", DOCS / "generation.md"], ids=lambda page: page.name
+    "page",
+    [
+        ROOT / "README.md",
+        pytest.param(ROOT / "README.md", marks=[pytest.mark.gpu, pytest.mark.core], id="README.md on a GPU"),
+        DOCS / "transformers.md",
+        DOCS / "generation.md",
+    ],
+    ids=lambda page: page.name,
 )
-def test_the_examples_with_a_model_run_on_a_tiny_one(page, tmp_path, monkeypatch):
+def test_the_examples_with_a_model_run_on_a_tiny_one(page, tmp_path, monkeypatch, sized):
     from tests.hf.tiny import stock_model, tokenizer
 
     monkeypatch.chdir(tmp_path)
     stock_model().save_pretrained(tmp_path)
     tokenizer().save_pretrained(tmp_path)
-    run_examples(page.read_text().replace("ibm-granite/granite-swash-2b", str(tmp_path)))
+    text = page.read_text().replace("ibm-granite/granite-swash-2b", str(tmp_path))
+    run_examples(sized(text.replace("1024", "16").replace("max_new_tokens=32", "max_new_tokens=12"), text))
 
 
 @pytest.mark.parametrize("name", granite_swa_kernels.__all__)

@@ -1,6 +1,5 @@
-"""What each clock times. Those that need a GPU run on stand-ins."""
+"""What each clock times."""
 
-import contextlib
 import itertools
 import re
 from types import SimpleNamespace
@@ -61,17 +60,19 @@ def test_a_changing_length_refuses_masks_and_plans_for_one(name):
         measure(ChangingWork(case(kind="changing", length=40)), name, "forward")
 
 
-@pytest.mark.parametrize("ahead", [True, False])
-def test_device_time_queues_calls_behind_a_rest(monkeypatch, ahead):
-    log = []
-    event = SimpleNamespace(record=lambda: log.append("event"), query=lambda: not ahead, elapsed_time=lambda end: 5.0)
-    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(synchronize=lambda: log.append("wait")))
-    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: log.append("rest"))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=8))
-    row = timing.device_time(lambda: log.append("call"), "meta", rounds=3)
-    assert (row["us"], row["samples"], "host_bound" in row) == (5000, 6, not ahead)
-    assert log[-10:] == ["wait", "rest", "event", *["event", "call", "event"] * 2, "wait"]
+@pytest.mark.gpu
+def test_device_time_says_when_the_host_fell_behind():
+    calls = torch.zeros((), device="cuda")
+    row = timing.device_time(lambda: calls.add_(1).item(), "cuda", rounds=3)
+    # One call is a trial, and the first round is tried again behind a longer rest.
+    assert (row["host_bound"], calls.item()) == (True, 1 + row["samples"] * 4 // 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu("the host must run ahead of the device")
+def test_device_time_leaves_out_the_host():
+    x = torch.zeros((), device="cuda")
+    assert "host_bound" not in timing.device_time(lambda: x.add_(1), "cuda", rounds=3)
 
 
 @pytest.mark.parametrize(("host", "device", "from_python"), [(100, 300, 305), (300, 100, 305), (1, 10000, 10001)])
@@ -85,32 +86,29 @@ def test_from_python_the_slower_side_counts_and_in_host_time_the_host(monkeypatc
 
     monkeypatch.setattr(timing, "once", lambda run, _: (host + device) / 1e6)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: at.host / 1e6))
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: setattr(at, "host", max(at.host, at.device)))
+    monkeypatch.setattr(timing, "synchronize", lambda device: setattr(at, "host", max(at.host, at.device)))
     assert timing.python_time(run, "cuda", 3)["python_us"] == pytest.approx(from_python, rel=1e-3)
     assert timing.host_time(run, "cuda", 3)["us"] == host
     assert timing.python_time(run, "cpu", 3) == {}
 
 
-@pytest.mark.parametrize("ended", [False, True])
-def test_sms_are_held_throughout_the_timing_and_then_released(monkeypatch, ended):
-    contention, log, flags = pytest.importorskip("bench.contention"), [], []
+@pytest.mark.gpu
+@pytest.mark.real_gpu("two kernels must run at once")
+def test_sms_are_held_throughout_the_timing_and_then_released():
+    from bench import contention
 
-    @contextlib.contextmanager
-    def on(stream):
-        log.append("side")
-        yield
-        log.append("main")
+    with contention.held_sms("cuda"):  # It raises unless its kernel is still running at the end.
+        pass
+    assert torch.cuda.current_stream().query()
 
-    monkeypatch.setattr(contention, "_hold", {(8,): lambda flag, *_, **__: (flags.append(flag), log.append("hold"))})
-    monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(query=lambda: ended))
-    monkeypatch.setattr(torch.cuda, "stream", on)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: log.append(("wait", *map(int, flags))))
-    monkeypatch.setattr(
-        timing, "device_time", lambda *_: (log.append(("time", *map(int, flags))), {"us": len(flags)})[1]
-    )
-    with pytest.raises(RuntimeError, match="ended before") if ended else contextlib.nullcontext():
-        assert measure(AttentionWork(case(kind="held", length=8)), "auto", "forward") == {"status": "ok", "us": 1}
-    assert log == [("time",), ("wait",), "side", "hold", "main", ("time", 1), ("wait", 0)]
+
+@pytest.mark.gpu
+def test_a_timing_that_outlasts_the_holding_kernel_is_refused(monkeypatch):
+    from bench import contention
+
+    monkeypatch.setattr(contention, "MOST_NANOSECONDS", 1000)
+    with pytest.raises(RuntimeError, match="ended before"), contention.held_sms("cuda"):
+        torch.cuda.synchronize()
 
 
 @pytest.mark.parametrize(("flag", "nanoseconds"), [(0, 10**10), (1, 1000)])

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import sys
 import time
 from functools import partial
@@ -12,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import machine, report, results, runner, simulator, tables, worker
+from bench import machine, report, results, runner, simulator, tables, timing, worker
 from bench.__main__ import ROOT, main
 from bench.cases import MODELS, Case, Unsupported
 from bench.implementations import Implementation
@@ -58,10 +59,10 @@ def test_errors_become_rows(error, status):
 
 
 def test_a_broken_context_is_a_crash(monkeypatch):
-    def synchronize():
+    def synchronize(device):
         raise RuntimeError("illegal memory access")
 
-    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(timing, "synchronize", synchronize)
     row = worker.guarded("cuda", dict)
     assert (row["status"], row["note"]) == ("crashed", "RuntimeError: illegal memory access")
 
@@ -243,3 +244,23 @@ def test_a_whole_run(tmp_path, capsys):
     assert (run["commit"], run["command"]) == ("abc", f"python -m bench {arguments}")
     assert [(row["status"], "us" in row) for row in run["rows"]] == [("ok", True)] * 6
     assert "Fastest peer" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_a_whole_run_on_a_device_keeps_times_only_from_a_real_one(tmp_path, capsys):
+    path, real = tmp_path / "run.json", not machine.simulated("cuda")
+    arguments = "--suite headline decode --model 2b-group --length 70 --batch 1 --window 128 --pass both step"
+    arguments += " --impl auto torch-flash --rounds 1 --workers 1"
+    assert main([*arguments.split(), "--output", str(path)]) == 0
+    run = json.loads(path.read_text())
+    assert [(row["status"], bool(timing.TIMES & row.keys())) for row in run["rows"]] == [("ok", real)] * 4
+    assert bool(run["ceilings"]) == bool(re.search(r"\d [um]?s\b.*\|", capsys.readouterr().out)) == real
+
+
+@pytest.mark.gpu
+def test_every_call_of_the_host_benchmark_runs(monkeypatch):
+    from bench import host
+
+    monkeypatch.setattr(host, "TOKENS", 16)
+    for name, runs in host.calls().items():
+        assert all(run() is not None for run in runs if run), name

@@ -111,10 +111,10 @@ def test_a_graph_may_compute_max_seqlen(form):
     assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(*inputs), layer(*inputs))
 
 
-def test_deterministic_needs_no_triton(monkeypatch):
-    monkeypatch.setattr("granite_swa_kernels.backends.device.on_gpu", lambda x: True)
-    monkeypatch.setattr("granite_swa_kernels.backends.device.current", lambda: Device(75, 40, "cpu"))
-    call = random_call("cpu", torch.float32, (1, 12), dim=8)
+@pytest.mark.gpu
+def test_deterministic_needs_no_triton(monkeypatch, device):
+    monkeypatch.setattr("granite_swa_kernels.backends.device.current", lambda: Device(75, 40, "cuda"))
+    call = random_call(device, torch.float32, (1, 12), dim=8)
     check(run(call, deterministic=True), call)
 
 

@@ -14,6 +14,11 @@ def _after_torch(torch: ModuleType) -> None:
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # Neither is simulated.
     torch.backends.cuda.enable_mem_efficient_sdp(False)
+    # Nor is NCCL. `DataParallel` then copies, as in a build of torch without it.
+    importlib.import_module("torch.cuda.nccl").is_available = lambda tensors: False  # type: ignore[attr-defined]
+    torch._C._broadcast_coalesced = lambda tensors, devices, size: [
+        [x.detach().to(d) for x in tensors] for d in devices
+    ]
     kernels.install()
     if "CUDASIM_DRY" not in os.environ:
         aten.install()
