@@ -12,9 +12,9 @@ except ImportError as error:
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .adapters import train_sinks
 from .cache import in_place
 from .configs import MODEL_TYPES
+from .integrations.peft import train_sinks
 from .layer import NAME, PAGED_NAME, PARALLEL_NAME, attention_forward, paged_attention_forward
 from .mask import build_mask
 from .models import GraniteSWAConfig, GraniteSWAForCausalLM, GraniteSWAModel, enable

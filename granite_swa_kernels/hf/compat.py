@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.models.granite_swa.modeling_granite_swa import GraniteSWAAttention
 
@@ -35,6 +35,8 @@ def announced(k: Tensor, v: Tensor, kv_length: int, kv_offset: int | Tensor) -> 
 
 def local_sinks(sinks: Any) -> Any:
     """Under tensor parallelism, early releases pass a DTensor, while q is local."""
+    if isinstance(sinks, nn.Module):  # an adapter has sinks of its own
+        sinks = sinks()
     return sinks.to_local() if hasattr(sinks, "to_local") else sinks
 
 

@@ -4,20 +4,21 @@ The classes keep their parents' names: transformers saves the name in `config.ar
 """
 
 import copy
-from importlib import import_module
 from typing import Any, TypeVar
 
-import torch
 import transformers
 from huggingface_hub.dataclasses import strict
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from . import configs, lost_sinks
+from . import configs
 from .batching import InitContinuousBatching
 from .generation import REPLAYS, PrepareCache, new_cache
+from .integrations import liger as with_liger
+from .integrations.peft import AdapterMixin, adopt_loaded
 from .layer import NAME
 from .mask import Mask
+from .mixins import mix
 from .modules import FUSED_MODELS, fuse
 from .packing import DOCUMENTS
 
@@ -40,14 +41,14 @@ def enable(model: Model, *, liger: bool = False, replay: bool = True) -> Model:
     if outer.config._attn_implementation != NAME and not outer._can_set_attn_implementation():
         raise ValueError(f"{type(outer).__name__} does not use transformers' attention interface")
     if liger:
-        import_module(".liger", __package__).apply(outer)
+        with_liger.apply(outer)
     if configs.SetAttention.name not in vars(outer):
         configs.copy_configs(outer, model)
         configs.own_configs(outer)
     outer.set_attn_implementation(NAME)
     if _before_forward not in outer.base_model._forward_pre_hooks.values():
         outer.base_model.register_forward_pre_hook(_before_forward, with_kwargs=True)
-    lost_sinks.watch(outer.base_model)
+    mix(outer, AdapterMixin)
     for part in reversed(parts):  # inner models first, so that each module follows its own model's config
         fuse(part)
     if isinstance(outer, GenerationMixin):
@@ -55,14 +56,13 @@ def enable(model: Model, *, liger: bool = False, replay: bool = True) -> Model:
         if isinstance(outer.base_model, FUSED_MODELS):
             PrepareCache(outer)
             setattr(outer, REPLAYS, replay)
+    adopt_loaded(outer)
     return model
 
 
 def _before_forward(
     model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        lost_sinks.note_training(model)
     if model.config._attn_implementation != NAME or len(args) > 1:
         return None
     cache = new_cache(model, kwargs) if isinstance(model, FUSED_MODELS) else {}

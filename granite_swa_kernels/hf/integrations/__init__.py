@@ -1,0 +1,1 @@
+"""Other libraries that work with an enabled model."""
