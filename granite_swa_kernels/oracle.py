@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 _SCORES_AT_ONCE = 2**24
-_FEW = 4096  # errors of the largest size that would add up to all of a result's
+_FEW = 1024  # errors of the largest size that would add up to all of a result's
 _NEIGHBOURS = 16
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from granite_swa_kernels import oracle
+from tests.backends.draws import Case
 from tests.support import packed_call, random_call
 
 RESULTS = ("out", "lse", "dq", "dk", "dv", "dsinks")
@@ -74,6 +75,24 @@ def test_a_damaged_result_fails(fault, name):
     assert failures(call, results) == {name}
     with pytest.raises(AssertionError, match=f"^{name}: largest error"):
         call.check(results)
+
+
+def test_the_fallback_rounds_its_lse_once():
+    """Scores and sinks near 90, from an element that all keys share. That column of dq magnifies the LSE's error."""
+    torch.manual_seed(901)
+    call = Case(901, "eager", torch.device("cpu"), torch.bfloat16).call()
+    assert (call.k[..., 0] == 32).all()
+    call.verify("eager")
+
+
+def test_a_large_result_is_allowed_nothing_for_luck():
+    call = random_call("cpu", torch.bfloat16, (1, 300), window=128)
+    out = oracle.reference(*call.inputs, window=128)["out"].bfloat16()
+    right = oracle.errors({"out": out}, *call.inputs, window=128)["out"]
+    out.view(-1)[out.abs().argmin()] = 1.02 * right.largest_allowed
+    wrong = oracle.errors({"out": out}, *call.inputs, window=128)["out"]
+    assert (out.numel(), right.passed, wrong.passed) == (384_000, True, False)
+    assert (wrong.largest_allowed, wrong.rms_allowed) == (right.largest_allowed, right.rms_allowed)
 
 
 def test_float32_computed_with_ten_bits_fails():

@@ -27,24 +27,26 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     work = _Work(problem, lse.dtype, problem.q.dtype if narrow else lse.dtype)
     out, lse = work.by_group(out), work.by_group(lse.mT.unsqueeze(-1))
     out.zero_()
-    lse.fill_(-math.inf)
-    lowest = torch.finfo(lse.dtype).min
+    lse[...] = -math.inf if work.sinks is None else work.sinks
+    limits = torch.finfo(lse.dtype)
     for span in spans(problem):
         k, v = work.keys_and_values(span)
         span_q, span_out, span_lse = (_take(x, span.batch, span.row_index) for x in (work.q, out, lse))
         for block in span.blocks:
             keys = _within(span, block)
             scores = work.apply_mask(work.scores(work.rows(span_q, block), k[:, :, keys]), span, block)
-            row_max = scores.amax(-1, keepdim=True).clamp_(min=lowest)
-            weights = _exp_(scores.sub_(row_max))
-            row_sum = weights.sum(-1, keepdim=True)
+            block_out, block_lse = span_out[:, :, block.rows], span_lse[:, :, block.rows]
+            row_max = scores.amax(-1).view(block_lse.shape)
+            # The sink is one more score. Folding it in afterwards would round the LSE twice, and dq would show that.
+            if work.sinks is not None:
+                row_max.clamp_(min=work.sinks)
+            weights = _exp_(scores.sub_(row_max.clamp_(limits.min, limits.max).flatten(2, 3)))
+            row_sum = weights.sum(-1).view(block_lse.shape)
             if problem.dropout_p:
                 weights *= work.dropout(weights)
-            block_out, block_lse = span_out[:, :, block.rows], span_lse[:, :, block.rows]
-            row_max, row_sum = row_max.view(block_lse.shape), row_sum.view(block_lse.shape)
-            block_lse.copy_(row_max + row_sum.log())
             if work.sinks is not None:
                 row_sum += (work.sinks - row_max).exp_()
+            block_lse.copy_(row_max + row_sum.log())
             # The sum is at least 1 unless the row sees nothing, and then its weights are all 0.
             row_sum.clamp_(min=1)
             if narrow:  # Dividing first spares the output a second rounding.
@@ -53,8 +55,6 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
             else:
                 torch.div((weights @ v[:, :, keys]).view(block_out.shape), row_sum, out=block_out)
         _put_back(span.row_index, (out, span_out), (lse, span_lse))
-    if work.sinks is not None:
-        torch.logaddexp(lse, work.sinks, out=lse)
 
 
 def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> None:
