@@ -10,7 +10,7 @@ from collections import namedtuple
 import pytest
 import torch
 
-from granite_swa_kernels import merge_attention, oracle
+from granite_swa_kernels import attention_with_kvcache, merge_attention, oracle
 from granite_swa_kernels.backends.recording import record
 from tests.caches import cache_call
 from tests.support import attend, packed_call, poisoned_allocations, random_call
@@ -71,6 +71,30 @@ def test_a_large_sink_does_not_overflow(queries, window, sink, backend, probe):
     out, lse = attend(*probe(queries, 64, sink), window=window, backend=backend)
     assert (out.float().abs() < 1e-38).all()
     assert_near(lse, sink)
+
+
+def matching(call, logit):
+    """With `q = k`, each query's own key has about this logit, and takes nearly all its weight."""
+    k = call.k.float() * math.sqrt(logit / math.sqrt(call.k.shape[-1]))
+    group = call.q.shape[-2] // k.shape[-2]
+    return call.replace(q=k.repeat_interleave(group, -2).to(call.q.dtype), k=k.to(call.q.dtype))
+
+
+@pytest.mark.parametrize("window", [128, None])
+def test_huge_scores_keep_their_weights(window, backend, device, half):
+    """A fused `x * scale - max` keeps the rounding error of the maximum, or of the LSE, as an exponent."""
+    for logit in (200, 1e4, 1e6, 3e9 if half == torch.bfloat16 else 1e7):
+        matching(random_call(device, half, (1, 70 if window else 170), window=window), logit).verify(backend)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_huge_scores_keep_their_weights_in_a_decode(splits, cache_backend, device, half):
+    for logit in (1e4, 1e6, 3e9 if half == torch.bfloat16 else 1e7):
+        q, k, v, sinks = matching(random_call(device, half, (1, 70)), logit).inputs
+        out, lse = attention_with_kvcache(
+            q[:, -2:], k, v, 70, sinks=sinks, num_splits=splits, return_lse=True, backend=cache_backend
+        )
+        oracle.check({"out": out, "lse": lse}, q[:, -2:], k, v, sinks)
 
 
 def test_the_lse_is_a_natural_logarithm(backend, probe):
@@ -183,7 +207,7 @@ def test_splits_of_unequal_weight_beyond_one_round_of_the_merge(cache_backend, d
 def test_the_sink_gradient_sums_more_rows_than_one_round_holds(kernels, device):
     from granite_swa_kernels.backends.common.arguments import empty_statistics, launch_sink_gradient
 
-    lse, sinks = torch.empty(3, 2, 12_001, device=device), torch.randn(2, device=device)
+    lse, sinks = torch.empty(3, 2, 12_001, device=device), -torch.rand(2, device=device)
     stats, dsinks = empty_statistics(lse).uniform_(), torch.empty_like(sinks)
     arguments = namedtuple("Arguments", "lse sinks stats dsinks")(lse, sinks, stats, dsinks)
     record(lambda a: launch_sink_gradient(a.sinks, a.lse, a.stats, a.dsinks), arguments)(arguments)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .softmax import HIDDEN, LOG2E, NO_MAX, load_sinks, statistics
+from .softmax import HIDDEN, LOG2E, NO_MAX, at_most_one, load_sinks, statistics
 
 
 @triton.jit(do_not_specialize=["k_len"])
@@ -43,5 +43,5 @@ def sink_gradient(sinks: tl.tensor, stats: tl.tensor, dsinks: tl.tensor, rows: t
         row = first + tl.arange(0, BLOCK)
         at = statistics(stats, (row // q_len * heads + head).to(tl.int64), row % q_len, q_len)
         lse, delta = tl.split(tl.load(at[:, None] + tl.arange(0, 2), (row < rows)[:, None], 0.0))
-        total -= tl.where(row < rows, tl.exp2(sink - tl.minimum(lse, -NO_MAX)) * delta, 0.0)
+        total -= tl.where(row < rows, at_most_one(tl.exp2(sink - tl.minimum(lse, -NO_MAX))) * delta, 0.0)
     tl.store(dsinks + head, tl.sum(total))

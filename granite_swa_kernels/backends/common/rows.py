@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .arguments import View
-from .softmax import LOG2E, NO_MAX, statistics
+from .softmax import HUGE, NO_MAX, base2, statistics
 
 BLOCK = tl.constexpr(32)  # rows
 
@@ -53,8 +53,9 @@ def row_statistics(
     heads: tl.tensor,
     q_len: tl.tensor,
     DIM: tl.constexpr,
+    words: tl.tensor = None,
 ) -> None:
-    """Writes each query's base-2 LSE and delta, and zeroes its `dq_sum` if there is one."""
+    """Writes each query's base-2 LSE and delta. If given, `dq_sum` is zeroed, and a huge LSE sets `words[1]`."""
     rows = tile(heads, q_len)
     at, mask = pointers(out, rows, DIM)
     out_tile = tl.load(at, mask, 0.0).to(tl.float32)
@@ -62,8 +63,10 @@ def row_statistics(
     delta = tl.sum(tl.where(out_tile == 0, 0.0, out_tile * dout_tile), 1)  # packed rows in no sequence may hold NaN
     if dlse is not None:
         delta -= tl.load(dlse + rows.index, rows.valid)
-    row_lse = tl.maximum(tl.load(lse + rows.index, rows.valid) * LOG2E, NO_MAX)
+    row_lse = base2(tl.load(lse + rows.index, rows.valid), out.data.dtype.element_ty)
     pairs = statistics(stats, rows.batch_head, rows.token, q_len)[:, None] + tl.arange(0, 2)
     tl.store(pairs, tl.join(row_lse, delta), rows.valid[:, None])
+    if words is not None:
+        tl.store(words + 1 + 0 * rows.token, 1, rows.valid & (tl.abs(row_lse) >= HUGE) & (row_lse > NO_MAX))
     if dq_sum is not None:
         tl.store(dq_sum + rows.index[:, None] * DIM + tl.arange(0, DIM), 0.0, mask)

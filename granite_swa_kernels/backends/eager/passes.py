@@ -24,7 +24,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     if (whole := fused.as_one_block(problem)) is not None:
         return fused.forward(problem, whole, out, lse)
     narrow = _is_narrow(problem)
-    work = _Work(problem, lse.dtype, problem.q.dtype if narrow else lse.dtype)
+    work = _Work(problem, lse.dtype, problem.q.dtype if narrow else lse.dtype, narrow)
     out, lse = work.by_group(out), work.by_group(lse.mT.unsqueeze(-1))
     out.zero_()
     lse[...] = -math.inf if work.sinks is None else work.sinks
@@ -59,9 +59,10 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
 
 def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> None:
     # The fused kernel takes delta from the rounded `out`, which is too rough for a window of a few keys.
-    if dlse is None and problem.width >= problem.k.shape[-3] and (whole := fused.as_one_block(problem)) is not None:
+    whole = fused.as_one_block(problem)
+    if whole is not None and dlse is None and problem.width >= problem.k.shape[-3]:
         return fused.backward(problem, whole, out, lse, dout, grads)
-    work = _Work(problem, lse.dtype, lse.dtype)
+    work = _Work(problem, lse.dtype, lse.dtype, whole is None and _is_narrow(problem))  # the forward pass's scores
     lse = work.by_group(lse.mT.unsqueeze(-1))
     lse = lse.masked_fill(lse.isneginf(), math.inf)  # Every weight of such a row is then 0.
     out, dout, dq = map(work.by_group, (out, dout, grads.dq))
@@ -111,8 +112,8 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Ten
 class _Work:
     """What both passes do to a block. They visit the blocks in the same order, so they draw the same dropout mask."""
 
-    def __init__(self, problem: Problem, dtype: torch.dtype, operands: torch.dtype) -> None:
-        self.problem, self.dtype, self.operands = problem, dtype, operands
+    def __init__(self, problem: Problem, dtype: torch.dtype, operands: torch.dtype, narrow: bool) -> None:
+        self.problem, self.dtype, self.operands, self.narrow = problem, dtype, operands, narrow
         self.q, self.k, self.v = self.by_group(problem.q), self.by_head(problem.k), self.by_head(problem.v)
         self.sinks = None if problem.sinks is None else problem.sinks.to(dtype).reshape(-1, 1, problem.group, 1)
         mask = problem.key_mask
@@ -146,7 +147,7 @@ class _Work:
         scale, softcap = self.problem.scale, self.problem.softcap
         alpha = scale if softcap is None else scale / softcap
         a, b = q.flatten(0, 1), k.flatten(0, 1).mT
-        if _is_narrow(self.problem):  # A second product finds what rounding took from the first.
+        if self.narrow:  # A second product finds what rounding took from the first.
             a, b = a.bfloat16(), b.bfloat16()
             rounded = torch.bmm(a, b)
             scores = rounded.to(self.dtype).add_(rounded.baddbmm_(a, b, beta=-1)).mul_(alpha)

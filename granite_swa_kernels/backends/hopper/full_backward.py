@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..common.arguments import SIZES, View
-from ..common.softmax import HIDDEN
+from ..common.softmax import HIDDEN, HUGE, at_most_one
 from ..common.visibility import (
     Batching,
     Sequence,
@@ -195,6 +195,7 @@ def _consume(
 ) -> None:
     DIM: gl.constexpr = shared.kv.buffers[K].shape[2]
     done, n = 0, 0
+    huge = registers.uniform(gl.load(shared.queue.counter + 1)) != 0  # from `row_statistics`
     # dK and dV leave no registers for addresses or masks that are hoisted from the loops: hence no LICM, and `uniform`.
     while tl.condition(work_queue.reaches(shared.queue, done), disable_licm=True):
         sequence, f = work_queue.receive(shared.queue, done, call, 9)
@@ -223,6 +224,8 @@ def _consume(
                     gl.where(shown[:, None], masks.of_band(sequence.queries, keys, token, ROWS), 0), x, HIDDEN
                 )
             p = gl.exp2(x * tiles.base2_scale(call) - _statistics(buffer(shared.rows, n, STATS))[0])
+            if huge:  # the other rows keep their bits
+                p = gl.where(gl.abs(_statistics(buffer(shared.rows, n, STATS))[0]) >= HUGE, at_most_one(p), p)
             if OVERLAP:
                 dv_sum = hopper.warpgroup_mma(tiles.as_operand(p, q), dout, dv_tile, is_async=True)
             dp = hopper.warpgroup_mma_wait(1 if OVERLAP else 0, deps=[products])

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..common.arguments import SIZES, View
 from ..common.softmax import NO_MAX, load_sinks
 from ..common.visibility import Batching, Sequence, Sizes, locate, poisoned, reach, tile_count
-from . import masks, pages, pipelines, registers, tiles, transfers, work_queue
+from . import exponents, masks, pages, pipelines, registers, tiles, transfers, work_queue
 from .compat import SHARES_OPERANDS
 from .pipelines import Pipeline, buffer, buffers
 from .tiles import ROWS, Call, Run
@@ -123,7 +123,7 @@ def _produce(q: tma.tensor_descriptor, k: Array, v: Array, shared: Shared, call:
 @gluon.jit
 def _softmax(x: gl.tensor, row_max: gl.tensor, scale: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     row_max = gl.maximum(row_max, gl.max(x, 1) * scale)
-    return gl.exp2(x * scale - row_max[:, None]), row_max
+    return exponents.weights(x, scale, row_max), row_max
 
 
 @gluon.jit

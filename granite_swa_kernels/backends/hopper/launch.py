@@ -117,7 +117,8 @@ def _full_backward(
     heads, dim = problem.q.shape[-2:]
     dq_sum = lse.new_empty(*lse.shape, dim)
     blocks = rows.blocks(lse)
-    launch(rows.row_statistics, blocks, out, dout, lse, dlse, stats, dq_sum, heads, sizes.q_len, dim)
+    words = lse.new_zeros(2, dtype=torch.int32)  # the counter of work, and whether an LSE is huge
+    launch(rows.row_statistics, blocks, out, dout, lse, dlse, stats, dq_sum, heads, sizes.q_len, dim, words)
 
     # The first tile of keys takes twice the mean time. With few tiles for each SM, the query heads get a block each.
     key_tiles = tile_count(problem, sizes.batch, sizes.k_len, 128)
@@ -128,7 +129,7 @@ def _full_backward(
     descriptors = *map(_descriptor, inputs), dq, _pairs(stats, sizes.q_len)
     shared = arguments.batching(problem), problem.scale, *sizes, problem.group, 1 if apart else 0
     items = key_tiles * (heads if apart else sizes.heads)
-    _launch(full_backward, items, *descriptors, *inputs, *map(view, results), _counter(lse), *shared, **options)
+    _launch(full_backward, items, *descriptors, *inputs, *map(view, results), words, *shared, **options)
 
     launch(end_dq, blocks, dq_sum, view(grads.dq), problem.scale, heads, sizes.q_len, dim)
     if apart:

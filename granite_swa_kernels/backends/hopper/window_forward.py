@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..common.arguments import SIZES, View
 from ..common.softmax import NO_MAX, load_sinks
 from ..common.visibility import Batching, Sequence, Sizes, locate, poisoned, tile_count
-from . import pages, pipelines, ranges, registers, tiles, transfers, triangles
+from . import exponents, pages, pipelines, ranges, registers, tiles, transfers, triangles
 from .pipelines import K, Pipeline, V, buffer, buffers, slot
 from .tiles import ROWS, Call, Run
 from .transfers import Array
@@ -126,7 +126,7 @@ def _attend(
         x = triangles.apply_mask(x, call, sequence, run.first, tiles.rows_of(ROWS))
     scale = tiles.base2_scale(call)
     row_max = gl.maximum(gl.max(gl.maximum(x[0], x[1]), 1) * scale, NO_MAX)  # [ROWS]
-    p = [gl.exp2(tile * scale - row_max[:, None]) for tile in x]
+    p = tiles.split((exponents.weights(tiles.join(x), scale, row_max),), 2)
     row_sum = gl.sum(p[0] + p[1], 1)
     acc = _combine(p, shared.kv.buffers[V], held)
     transfers.store_results(

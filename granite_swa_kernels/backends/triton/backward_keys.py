@@ -6,7 +6,7 @@ import triton.language as tl
 from ..common.arguments import SIZES, View
 from ..common.softmax import LOG2E, statistics
 from ..common.visibility import Batching, Sizes, locate, on_edge, queries_of, restrict, seen_keys, unmasked
-from .tiles import Scoring, add_product, at_run, dropout, load, padded, scores, steps, store
+from .tiles import Scoring, add_product, at_run, dropout, load, padded, scores, steps, store, weights_from
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -65,7 +65,7 @@ def backward_keys(
         x = x * (scoring.scale * LOG2E) - row_lse[None, :]
         if on_edge(sequence.queries, first, first + KEYS, begin, ROWS):
             x = restrict(x, sequence.queries, keys[:, None], begin, row[None, :])
-        p = tl.exp2(x)
+        p = weights_from(x, row_lse[None, :], q_tile.dtype)
         kept = dropout(p, scoring, index + row[None, :], keys[:, None])
         dv_tile = add_product(dv_tile, kept, dout_tile, PRECISION)
         ds = p * (dropout(dp, scoring, index + row[None, :], keys[:, None]) - row_delta[None, :]) * slope

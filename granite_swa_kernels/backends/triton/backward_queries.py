@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..common.arguments import SIZES, View
-from ..common.softmax import LOG2E, NO_MAX, statistics
+from ..common.softmax import LOG2E, base2, statistics
 from ..common.visibility import Batching, Sequence, Sizes, apply_mask
 from .tiles import (
     Keys,
@@ -22,6 +22,7 @@ from .tiles import (
     scores,
     steps,
     store,
+    weights_from,
 )
 
 
@@ -51,7 +52,8 @@ def _weights(
     x, slope = scores(queries.q, keys.k, scoring, PRECISION)
     dp = tl.dot(queries.dout, tl.trans(keys.v), input_precision=PRECISION)
     x = apply_mask(x, batching, sizes, sequence, rows.begin, rows.end, rows.token, keys.first, keys.column)
-    p = tl.exp2(x * (scoring.scale * LOG2E) - queries.lse[:, None])
+    lse = queries.lse[:, None]
+    p = weights_from(x * (scoring.scale * LOG2E) - lse, lse, queries.q.dtype)
     return Weights(p, dropout(dp, scoring, rows.index[:, None], keys.first + keys.column[None, :]), slope)
 
 
@@ -102,8 +104,9 @@ def backward_queries(
     q_tile = load(at_rows(q, sequence, rows, DIM))  # [ROWS, DIM]
     at = at_rows(dout, sequence, rows, V_DIM)  # packed rows in no sequence see no key, and may hold NaN
     dout_tile = tl.load(at.pointers, tl.where(rows.start < rows.stop, at.mask, False), 0.0)  # [ROWS, V_DIM]
-    queries = Queries(q_tile, dout_tile, tl.maximum(tl.load(lse + rows.index, rows.valid, 0.0) * LOG2E, NO_MAX))
-    delta = tl.zeros([ROWS], tl.float32)
+    row_lse = tl.load(lse + rows.index, rows.valid, 0.0)
+    queries = Queries(q_tile, dout_tile, base2(row_lse, q_tile.dtype))
+    delta = tl.where(row_lse == row_lse, 0.0, row_lse)  # the limit on the weights must not hide a NaN
     if dlse is not None:
         delta -= tl.load(dlse + rows.index, rows.valid, 0.0)
     pairs = statistics(stats, rows.batch_head, rows.token, q_len)[:, None] + tl.arange(0, 2)

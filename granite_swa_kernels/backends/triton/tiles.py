@@ -6,14 +6,14 @@ import triton
 import triton.language as tl
 
 from ..common.arguments import View
-from ..common.softmax import LOG2E, NO_MAX
+from ..common.softmax import LOG2E, NO_MAX, SLACK, at_most_one, rounded_product
 from ..common.visibility import Batching, Sequence, Sizes, locate, reach, unmasked
 
 
 class Scoring(NamedTuple):
     """The logit is `scale * x`, with `x = q . k`, times `gain` if given, through tanh if `capped` is given.
 
-    `scale` is positive, so a row's largest `x` is its largest logit and one fused multiply-add serves each exponent.
+    `scale` is positive, so a row's largest `x` is its largest logit.
     """
 
     scale: tl.tensor
@@ -185,6 +185,16 @@ def scores(a: tl.tensor, b: tl.tensor, scoring: Scoring, PRECISION: tl.constexpr
 
 
 @triton.jit
+def weights_from(exponent: tl.tensor, lse: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The backward pass's weights, from base-2 logits less `softmax.base2`. One within rounding of the LSE weighs 1."""
+    if dtype == tl.float32:
+        p = tl.where(exponent > -SLACK / 2 * tl.abs(lse), 1.0, tl.exp2(exponent))
+    else:
+        p = at_most_one(tl.exp2(exponent))
+    return p
+
+
+@triton.jit
 def add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """Without tensor cores, `acc` would be rounded after every term, so each product is first summed by itself."""
     if PRECISION == "ieee":  # Triton would fold a plain sum back into the dot
@@ -221,7 +231,7 @@ def accumulate(
     scale = scoring.scale * LOG2E
     row_max = tl.maximum(state.row_max, tl.max(x, 1) * scale)
     decay = tl.exp2(state.row_max - row_max)
-    p = tl.exp2(x * scale - row_max[:, None])
+    p = tl.exp2(rounded_product(x, scale) - row_max[:, None])
     row_sum = state.row_sum * decay + tl.sum(p, 1)
     p = dropout(p, scoring, rows.index[:, None], keys[None, :])
     return Running(row_max, row_sum, add_product(state.acc * decay[:, None], p, v, PRECISION))

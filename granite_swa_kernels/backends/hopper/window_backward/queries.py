@@ -5,7 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from ...common.softmax import HIDDEN
+from ...common.softmax import HIDDEN, HUGE, NO_MAX, at_most_one
 from ...common.visibility import bounds
 from .. import masks, pipelines, registers, tiles, triangles
 from ..compat import SHARES_OPERANDS, barrier
@@ -140,6 +140,13 @@ def _by_row(shared: Shared, step: Step, WHICH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _any_huge(shared: Shared, step: Step) -> gl.tensor:
+    """Of the step's LSEs. Each warp reads them all, so the warps agree without an exchange."""
+    lse = buffer(shared.rows, step.n, LSE).load(gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0])))
+    return gl.max(((gl.abs(lse) >= HUGE) & (lse > NO_MAX)).to(gl.int32), 0) != 0
+
+
+@gluon.jit
 def _give_p(
     shared: Shared, call: Call, step: Step, GROUP: gl.constexpr, LOADED: gl.constexpr, OVERLAP: gl.constexpr
 ) -> None:
@@ -153,8 +160,13 @@ def _give_p(
     p = tiles.join(p[: RUNS - 1]), p[RUNS - 1]  # [ROWS, WIDTH] and [ROWS, SUBTILE]
     full = pipelines.acquire(shared.p, step.n)
     _write(shared.p, step, p)
-    if registers.uniform(read(shared, step.done).masked) != 0:  # written again: joining the paths would move all of P
+    huge = _any_huge(shared, step)
+    if (registers.uniform(read(shared, step.done).masked) != 0) | huge:  # written again: joining the paths would move P
         _write(shared.p, step, _mask(p, shared, call, step, GROUP))
+        if huge:
+            for i in gl.static_range(2):
+                tile = buffer(shared.p, step.n, i)
+                tile.store(at_most_one(tile.load(p[i].type.layout)).to(tile.dtype))
     _pass_on(full)
 
 

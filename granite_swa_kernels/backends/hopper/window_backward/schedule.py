@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...common.softmax import LOG2E, NO_MAX, statistics
+from ...common.softmax import base2, statistics
 from ...common.visibility import Sizes, locate, tile_count
 from .. import pipelines, registers, tiles, transfers, triangles
 from ..compat import tma_load
@@ -110,7 +110,7 @@ def _load_step(inputs: gl.tuple, shared: Shared, call: Call, step: Step, GROUP: 
         buffer(shared.rows, n, DLSE).store(gl.load(dlse + batch_head * q_len + token, valid, 0.0))
     offset = gl.where(valid & (q_tile.owned != 0), statistics(0, batch_head, token, q_len), -1)
     buffer(shared.rows, n, STATS_AT).store(offset)
-    buffer(shared.rows, n, LSE).store(gl.maximum(row_lse * LOG2E, NO_MAX))
+    buffer(shared.rows, n, LSE).store(base2(row_lse, q.dtype))
     pipelines.arrive(full)
 
 
