@@ -122,6 +122,11 @@ def test_each_loaded_adapter_has_its_own(low_cpu_mem_usage, saved, tmp_path):
     assert_same(logits(model), expected["first"])
     assert_same(logits(model, adapter_names=["first", "first"]), expected["first"])
     assert_same(logits(copy.deepcopy(model).merge_and_unload(adapter_names=["plain"])), expected["plain"])
+    (merged := copy.deepcopy(model)).merge_adapter()
+    assert_same(logits(merged.unload()), expected["first"])
+    with pytest.raises(KeyError, match="sinks"):
+        pytest.importorskip("peft.utils.hotswap").hotswap_adapter(model, root / "second", "first")
+    assert_same(logits(model), expected["first"])
     with pytest.raises(NotImplementedError, match="adapter_names"):
         logits(model, adapter_names=["first", "__base__"])
 

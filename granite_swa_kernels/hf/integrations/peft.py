@@ -22,12 +22,12 @@ def train_sinks(model: Model) -> Model:
     Call it before making the optimizer, and before sharding the model.
     """
     holders = [x for x in model.modules() if "peft_config" in vars(x)] if isinstance(model, nn.Module) else []
-    if not holders or _active_adapters(model) is None:
+    if not holders or _adapter_layer(model) is None:
         raise TypeError(
             "train_sinks needs a model with adapter layers such as LoRA's, from get_peft_model, add_adapter or "
             f"from_pretrained, got {type(model).__name__}"
         )
-    base, active = holders[-1], _active_adapters(model) or []
+    base, active = holders[-1], _adapter_layer(model).active_adapters
     if not any("sinks" in x._parameters for x in base.modules()):
         raise ValueError(f"train_sinks found no sinks in this {type(model).__name__}")
     if len(active) != 1:
@@ -44,7 +44,7 @@ def adopt_loaded(model: Any) -> None:
     """Without `AdapterMixin`, PEFT writes a file's sinks over the base model's. The file's config says that it did."""
     layers = [x for x in _layers(model) if isinstance(x.sinks, Tensor)]
     for adapter, config in vars(model).get("peft_config", {}).items():
-        if layers and "sinks" in (getattr(config, "modules_to_save", None) or ()) and _active_adapters(model):
+        if layers and "sinks" in (getattr(config, "modules_to_save", None) or ()) and _adapter_layer(model):
             _give(model, adapter, layers)
             warnings.warn(
                 f"The adapter {adapter!r} has replaced the base model's sinks, so disabling it does not give the base "
@@ -139,7 +139,7 @@ class _Upgrading(Mixin, name="upgrading_sinks"):
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         self.__class__ = self._stock
         self.__setstate__(state)
-        for layer in _layers(self) if _active_adapters(self) else ():
+        for layer in _layers(self) if _adapter_layer(self) else ():
             vars(layer).pop("sinks", None)
             trained, base = layer.sinks, layer._buffers.pop("_untrained_sinks")
             reference = layer._buffers.pop("_reference_sinks", base)
@@ -156,14 +156,14 @@ def _give(model: Any, adapter: str, layers: list[Any]) -> list[Any]:
         raise NotImplementedError("an adapter cannot have sinks in a layer that device_map has offloaded")
     for layer in layers:
         if isinstance(layer.sinks, Tensor):
-            _replace(layer, wrap(layer.sinks, adapter).train(layer.training))
+            _replace(layer, wrap(layer.sinks, adapter, _adapter_layer(model)).train(layer.training))
         elif adapter in layer.sinks.modules_to_save:
             continue
         else:
             layer.sinks.update(adapter)
         _announce(model, adapter)
         weight = next(x for name, x in model.named_parameters() if adapter in name.split(".") and "sinks" not in name)
-        own, active = layer.sinks.modules_to_save[adapter], _active_adapters(model) or []
+        own, active = layer.sinks.modules_to_save[adapter], _adapter_layer(model).active_adapters
         if adapter in active or len(layer.sinks.modules_to_save) == 1:
             layer.sinks.set_adapter(active)
         # PEFT keeps an adapter in float32, since in 16 bits a small update is rounded away.
@@ -203,11 +203,11 @@ def _is_pefts(name: str) -> bool:
     return "modules_to_save" in name or "original_module" in name
 
 
-def _active_adapters(model: nn.Module) -> list[str] | None:
-    """None for prompt learning, which adds no layers and does not switch `modules_to_save` off."""
+def _adapter_layer(model: nn.Module) -> Any:
+    """Any one. Prompt learning has none, and would not switch `modules_to_save` off."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    return next((x.active_adapters for x in model.modules() if isinstance(x, BaseTunerLayer)), None)
+    return next((x for x in model.modules() if isinstance(x, BaseTunerLayer)), None)
 
 
 def _replace(layer: nn.Module, sinks: Any) -> None:

@@ -8,16 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from ..mixins import Mixin, mixed
 
 
-def wrap(sinks: Tensor, adapter: str) -> Any:
+def wrap(sinks: nn.Parameter, adapter: str, adapter_layer: Any) -> Any:
     from peft.utils import ModulesToSaveWrapper
 
+    wrapper = mixed(ModulesToSaveWrapper, AdapterSinks)(_holding(sinks), adapter)
+    wrapper.merged_adapters = adapter_layer.merged_adapters  # one list, since `merge_adapter` tells only such layers
+    return wrapper
+
+
+def _holding(sinks: nn.Parameter) -> nn.Module:
     holder = nn.Module()
-    holder.sinks = sinks
-    return mixed(ModulesToSaveWrapper, AdapterSinks)(holder, adapter)
+    holder._parameters["sinks"] = sinks  # `low_cpu_mem_usage` would move an assigned parameter to the meta device
+    return holder
 
 
 class AdapterSinks(Mixin, name="adapter_sinks"):
@@ -26,13 +33,13 @@ class AdapterSinks(Mixin, name="adapter_sinks"):
     other_param_names = ("modules_to_save",)  # they are no part of `get_base_model_state_dict`
 
     def forward(self: Any, adapter_names: list[str] | None = None) -> Any:
-        active = self._holder([] if self.disable_adapters else self.active_adapters)
+        active = self._holder([] if self.disable_adapters else self.merged_adapters or self.active_adapters)
         if any(self._holder([name]) is not active for name in adapter_names or ()):
             raise NotImplementedError("adapter_names= cannot switch the sinks: call set_adapter for each adapter")
         return active.sinks
 
     def _holder(self: Any, names: list[str]) -> Any:
-        return self.modules_to_save[names[0]] if names and names[0] in self.modules_to_save else self.original_module
+        return next((self.modules_to_save[x] for x in names if x in self.modules_to_save), self.original_module)
 
     def __getattr__(self: Any, name: str) -> Any:
         """transformers' own attention functions take this module for the tensor, as in `sinks.view(1, -1, 1)`."""
@@ -47,6 +54,8 @@ class AdapterSinks(Mixin, name="adapter_sinks"):
     def update(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         """PEFT copies the base model's sinks for a new adapter. They get the precision of the other copies."""
         others = [] if adapter_name in self.modules_to_save else list(self.modules_to_save.values())
+        if isinstance(base := self.original_module.sinks, DTensor) and adapter_name not in self.modules_to_save:
+            self.modules_to_save[adapter_name] = _holding(nn.Parameter(base.detach().clone()))  # `deepcopy` fails on it
         super().update(adapter_name, *args, **kwargs)  # type: ignore[misc]
         if others:
             self.modules_to_save[adapter_name].to(others[0].sinks.dtype)
@@ -68,7 +77,7 @@ class AdapterSinks(Mixin, name="adapter_sinks"):
         return {}  # `AdapterMixin` does the renaming, since a file may come before this module does
 
     @torch.no_grad()
-    def unload_and_optionally_merge_module(self: Any, *args: Any, **kwargs: Any) -> Any:
-        chosen = super().unload_and_optionally_merge_module(*args, **kwargs)  # type: ignore[misc]
-        self.original_module.sinks.copy_(chosen.sinks)
+    def unload_and_optionally_merge_module(self: Any, merge: bool, safe_merge: bool, adapter_names: Any) -> Any:
+        merging = (self.active_adapters if adapter_names is None else adapter_names) if merge else []
+        self.original_module.sinks.copy_(self._holder([*self.merged_adapters, *merging]).sinks)
         return self.original_module
