@@ -23,13 +23,13 @@ PASSES = {
     "count": ("forward", "backward"),
     "cache": ("step", "chunk", "call"),
     "cache-count": ("step", "chunk"),
-    "serving": ("single", "drafts", "prefill-chunk"),
-    "serving-count": ("single", "drafts", "prefill-chunk"),
+    "serving": ("single", "drafts", "prefill-chunk", "mix"),
+    "serving-count": ("single", "drafts", "prefill-chunk", "mix"),
     "model": ("train", "prefill", "decode"),
     "library": ("pipeline", "batching", "lora", "sft"),
 }
 NEW_TOKENS = {"step": 1, "chunk": 16, "call": 1}  # of a pass on a cache; "call" is the host's time for a step
-QUERIES = {"single": 1, "drafts": 4, "prefill-chunk": 2048}  # of each sequence in a serving row
+QUERIES = {"single": 1, "drafts": 4, "prefill-chunk": 2048, "mix": 1024}  # the most of a sequence in a serving row
 LONGEST_RAGGED = 8192
 BACKWARD_PASSES = ("backward", "both", "chain", "train")
 CHAIN_LAYERS = 12
@@ -177,11 +177,16 @@ class Case:
         return [min(len(x), LONGEST_RAGGED) if self.layout == "ragged" else self.length for x in self.documents]
 
     def queries(self, pass_: str) -> list[int]:
-        return [min(QUERIES[pass_], length) for length in self.cached]
+        """In a mix, the first sequence and every eighth after it have a chunk, and the others one token."""
+        draw, counts = random.Random(self.batch * self.length), [QUERIES[pass_]] * self.batch
+        if pass_ == "mix":
+            counts = [1 if i % 8 else round(33 * (most / 33) ** draw.random()) for i, most in enumerate(counts)]
+        return list(map(min, counts, self.cached))
 
     def seen(self, pass_: str) -> list[int]:
         """The tokens of each sequence that a serving row reads."""
-        return [min(length, (self.window or length) + QUERIES[pass_] - 1) for length in self.cached]
+        sequences = zip(self.cached, self.queries(pass_), strict=True)
+        return [min(length, (self.window or length) + queries - 1) for length, queries in sequences]
 
     def work(self, pass_: str) -> tuple[int, int]:
         """The useful FLOPs of one call, and the fewest bytes that it must move."""

@@ -3,6 +3,7 @@
 import importlib
 import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -44,11 +45,13 @@ class ServingWork:
     def measure(self, implementation: Implementation, pass_: str, rounds: int) -> Fields:
         case, (run, check) = self.case, self._call(implementation, pass_)
         if case.kind == "serving-count":
-            with simulator.h100(extension=implementation.name != "triton") as gpu:
+            drawn = nullcontext() if case.window else simulator.a_block_for_each_item()
+            with drawn, simulator.h100(extension=implementation.name != "triton") as gpu:
                 run()
-            fields, tokens = check(), sum(case.seen(pass_))
-            if pass_ != "prefill-chunk":
-                fields |= simulator.decode_counts(simulator.busiest(gpu.launches), tokens)
+            (most, mean), tokens = simulator.busiest_sm(gpu.launches), sum(case.seen(pass_))
+            fields = check() | {"busiest_sm": round(most / mean, 2)}
+            if pass_ in ("single", "drafts"):
+                fields["instructions_per_token"] = simulator.instructions(simulator.busiest(gpu.launches), tokens)
             return fields | simulator.counts(gpu.launches, tokens, case.work(pass_)[0])
         run()
         if case.device == "cpu":

@@ -1,10 +1,12 @@
 """Counts what the compiled sm_90 kernels do, in the project's PTX simulator."""
 
+import heapq
 import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from .timing import Fields
 
@@ -34,9 +36,27 @@ def busiest(launches: Sequence[Any]) -> Any:
     return max(launches, key=lambda launch: launch.read_bytes)
 
 
-def decode_counts(launch: Any, tokens: int) -> Fields:
-    """The blocks are taken to go to the SMs in turn."""
-    sms = importlib.import_module("ptxsim.counts").H100_SMS
-    most = max(sum(launch.read_bytes_by_cta[sm::sms]) for sm in range(sms))
-    issued = sum(x.executed for loop in launch.sass_loops for x in loop)
-    return {"busiest_sm": round(most * sms / launch.read_bytes, 2), "instructions_per_token": round(issued / tokens)}
+def instructions(launch: Any, tokens: int) -> int:
+    """The SASS warp instructions of its loops, for each token."""
+    return round(int(sum(x.executed for loop in launch.sass_loops for x in loop)) / tokens)
+
+
+def busiest_sm(launches: Sequence[Any], sms: int = 132) -> tuple[int, float]:
+    """The bytes that the busiest SM asks for and the mean, each summed over the launches.
+
+    Each block in turn goes to the SM that has had the least so far, and so is free first.
+    """
+    most = 0
+    for launch in launches:
+        loads = [0] * sms
+        for block in launch.read_bytes_by_cta:
+            heapq.heapreplace(loads, loads[0] + block)
+        most += max(loads)
+    return most, sum(x.read_bytes for x in launches) / sms
+
+
+def a_block_for_each_item() -> Any:
+    """For `busiest_sm`. The blocks of Hopper's full kernels draw items from a counter, and the simulator runs them one
+    after another, so the first would draw all.
+    """
+    return mock.patch("granite_swa_kernels.backends.hopper.launch._blocks", lambda items: items)

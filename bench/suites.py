@@ -56,11 +56,14 @@ def _decode(name: str, kind: str, names: Sequence[str], full: Sequence[tuple[int
 
 def _serving(name: str, kind: str, decoders: Sequence[str], prefillers: Sequence[str], **axes: Any) -> list[Suite]:
     grid = partial(Suite, name, kind, batches=(64,), passes=("single",), implementations=decoders, **axes)
+    mix = partial(grid, windows=(None,), passes=("mix",), implementations=prefillers)
     return [
         grid(layouts=("ragged",), lengths=(1500,), passes=("single", "drafts")),
         grid(layouts=("skewed",), lengths=(65536,)),
         grid(layouts=("paged", "fp8")),
         grid(layouts=("paged",), batches=(2,), passes=("prefill-chunk",), implementations=prefillers),
+        *(mix(layouts=("skewed",), batches=(b,), lengths=(n,)) for b, n in ((2, 8192), (9, 32768))),
+        *(mix(layouts=("ragged",), batches=(b,), lengths=(n,)) for b, n in ((4, 4000), (24, 1500))),
     ]
 
 

@@ -11,7 +11,7 @@ _CLOCKS["serving-count"] = _CLOCKS["count"]
 _CLOCKS["held"] = f"while another kernel holds {HELD_SMS} SMs"
 _PASS_NAMES = {"both": "fwd+bwd", "chain": "fwd+bwd in a chain", "decode": "decode step", "train": "train step"}
 _PASS_NAMES |= {"step": "1 token", "chunk": "16 tokens", "call": "host time"}
-_PASS_NAMES |= {"single": "1 token", "drafts": "4 tokens", "prefill-chunk": "2,048 tokens"}
+_PASS_NAMES |= {"single": "1 token", "drafts": "4 tokens", "prefill-chunk": "2,048 tokens", "mix": "chunks and decodes"}
 
 
 def label(row: Row) -> str:

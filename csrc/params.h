@@ -9,7 +9,7 @@ namespace granite_swa {
 
 constexpr int kMaxDim = 128;   // of q, k and v
 constexpr int kMaxRows = 128;  // (token, head of the group) pairs in a block
-constexpr int kPartialExtra = 4, kAppendTokens = 16;  // as in decoding.py
+constexpr int kPartialExtra = 4, kAppendTokens = 16;  // as in pieces.py and decoding.py
 
 enum class Type : int { kBf16, kF16, kF32, kF64, kI32, kI64, kBool };
 enum class Append : int { kAnyTime, kAfterReads, kApart };

@@ -51,21 +51,24 @@ def call_of(name, device, packed=False):
     return random_call(device, torch.bfloat16, (1, 421), **options)
 
 
-def paged_call(name, device):
+def paged_call(name, device, context=100):
     work, dim, _ = name.split("/")
     options = {"dim": int(dim[1:]), "window": 128 if work == "window" else None, "page_size": 16, "padding": (0, 9)}
-    return cache_call(device, torch.bfloat16, [0, 40, 7, 333, 100], [150, 1, 0, 259, 70], **options)
+    return cache_call(device, torch.bfloat16, [0, 40, 7, 333, context], [150, 1, 0, 259, 70], **options)
 
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_no_order_changes_a_result_on_pages(simulate, device, name):
-    call = paged_call(name, device)
-    with simulate(sm_count=3) as simulator:
+    """On a full layer, each block has whole tiles and parts of the last sequence's."""
+    call, sms = paged_call(name, device, 1100), 3 if name.startswith("window") else 16
+    with simulate(sm_count=sms) as simulator:
         expected = call.verify("hopper")
     for seed, early in [(1, False), (2, True), (103, False), (104, True)]:
-        with simulate(sm_count=3, seed=seed, early=early):
+        with simulate(sm_count=sms, seed=seed, early=early):
             assert all(map(torch.equal, call.run("hopper"), expected))
-    assert not simulator.launches[-1].wgmma_serialised
+    (forward,) = (launch for launch in simulator.launches if launch.name.endswith("forward"))
+    assert not forward.wgmma_serialised
+    assert simulator.launches[-1].written_bytes
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])

@@ -9,11 +9,11 @@ from functools import partial
 import pytest
 import torch
 
-from granite_swa_kernels import attention, attention_with_kvcache
+from bench.simulator import a_block_for_each_item, busiest_sm
+from granite_swa_kernels import attention, attention_with_kvcache, oracle
 from granite_swa_kernels.backends.eager import cache as eager_cache
-from tests import simulated_extension
 from tests.caches import cache_call
-from tests.support import assert_every_warp_waits
+from tests.support import assert_every_warp_waits, random_call
 
 SMS = 132
 
@@ -58,14 +58,15 @@ def test_from_sm_90_the_kernels_start_early_and_touch_nothing_before_they_wait(a
             assert not whole.dependent
 
 
-def on_shared_pages(lengths, queries, packed, **options):
+def on_shared_pages(lengths, queries, packed, heads=4, **options):
     """A call on a cache whose sequences all use the same few pages, which changes no count of requests."""
-    pool, q = torch.randn(64, 16, 4, 128).bfloat16(), torch.randn(sum(queries), 20, 128).bfloat16()
+    pool, q = torch.randn(64, 16, heads, 128).bfloat16(), torch.randn(sum(queries), 5 * heads, 128).bfloat16()
     options["block_table"] = torch.randint(64, (len(lengths), 4096), dtype=torch.int32)
     if packed:
         options["cu_seqlens_q"] = torch.tensor([0, *queries]).cumsum(0).int()
     q = q if packed else q.unflatten(0, (len(lengths), -1))
-    return partial(attention_with_kvcache, q, pool, pool, torch.tensor(lengths).int(), torch.zeros(20), **options)
+    sinks = torch.zeros(5 * heads)
+    return partial(attention_with_kvcache, q, pool, pool, torch.tensor(lengths).int(), sinks, **options)
 
 
 _draw = random.Random(0)
@@ -91,6 +92,44 @@ def test_ragged_lengths_keep_every_sm_equally_busy(cache_backend, simulate, leng
         reason = "Triton 3.6 has each thread look up the pages of its own rows, which adds 4% to the requests"
         request.applymarker(pytest.mark.xfail(reason=reason))
     assert main.read_bytes <= 1.06 * 2048 * sum(lengths)
+
+
+def drawn_mix(seed):
+    """Lengths and queries: one to three chunks, most on a context, among decodes."""
+    draw = random.Random(seed)
+    queries = [round(33 * 12 ** draw.random()) for _ in range(draw.randint(1, 3))]
+    contexts = [round(3000 * 3 ** draw.random()), *(draw.choice([0, 600, 4000]) for _ in queries[1:])]
+    decodes = [(draw.randrange(4, 3000), draw.choice([1, 4])) for _ in range(draw.choice([0, 3, 9]))]
+    requests = [(context + n, n) for context, n in zip(contexts, queries, strict=True)] + decodes
+    return tuple(map(list, zip(*draw.sample(requests, len(requests)), strict=True)))
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [([256, 8192], [256, 33]), *map(drawn_mix, range(3))]
+    + [pytest.param(drawn_mix(seed), marks=pytest.mark.slow) for seed in range(3, 12)],
+    ids=lambda mix: "-".join(map(str, mix[1])),
+)
+def test_any_mix_keeps_every_sm_busy(serving_backend, runner, mix):
+    """With a quarter of the heads and of the SMs."""
+    if serving_backend == "eager" or runner != "ptxsim":
+        pytest.skip("needs compiled kernels in the ptxsim simulator")
+    with a_block_for_each_item(), pytest.importorskip("ptxsim").device("sm_90", sm_count=33, hazards=False) as gpu:
+        on_shared_pages(*mix, True, heads=1)(backend=serving_backend)
+    most, mean = busiest_sm(gpu.launches, 33)
+    assert most <= 1.5 * mean
+
+
+@pytest.mark.parametrize("name", ["triton", "hopper"])
+def test_attention_shares_out_a_short_chunk_on_long_keys(runner, name):
+    if runner != "ptxsim":
+        pytest.skip("needs the ptxsim simulator")
+    call = random_call("cpu", torch.bfloat16, (1, 100), (1, 4000), heads=(5, 1))
+    with a_block_for_each_item(), pytest.importorskip("ptxsim").device("sm_90", sm_count=33) as gpu:
+        out = attention(*call.inputs, backend=name)
+    oracle.check({"out": out}, *call.inputs)
+    most, mean = busiest_sm(gpu.launches, 33)
+    assert most <= 1.5 * mean
 
 
 @pytest.mark.parametrize("queries", [4, [4, 1, 9]], ids=["dense", "packed"])
@@ -128,7 +167,7 @@ def test_the_launches_do_not_depend_on_the_mix(cache_backend, simulate, window):
         with simulate("sm_90", sm_count=4) as simulator:
             call(cu_seqlens_q=torch.tensor([0, *queries]).cumsum(0).int(), backend=cache_backend)
         grids.add(tuple((launch.name, launch.grid) for launch in simulator.launches))
-        flops.append(simulator.launches[-1].flops.total())
+        flops.append(sum(launch.flops.total() for launch in simulator.launches if launch.name == "forward"))
     assert len(grids) == 1
     assert flops[0] == flops[1] > flops[2]
 
@@ -219,17 +258,17 @@ def test_attention_splits_the_keys_of_a_single_query(runner, kernels):
     ("queries", "options", "expected"),
     [
         ([1, 1], {"window": 128}, ["decode"]),
-        ([1, 200], {}, ["schedule", "decode", "combine", "append", "full_forward"]),
+        ([1, 200], {}, ["schedule", "decode", "combine", "append", "full_forward", "combine"]),
         ([1, 200], {"window": 128}, ["schedule", "decode", "append", "window_forward"]),
-        ([1, 200], {"fp8": True, "new": 0}, ["schedule", "decode", "combine", "forward"]),
-        (200, {"new": 0}, ["schedule", "full_forward"]),
+        ([1, 200], {"fp8": True, "new": 0}, ["schedule", "decode", "combine", "forward", "combine"]),
+        (200, {"new": 0}, ["schedule", "full_forward", "combine"]),
     ],
     ids=str,
 )
-def test_what_auto_launches_on_sm_90(auto_as_on_a_gpu, kernels, runner, queries, options, expected):
-    if runner != "ptxsim":
-        pytest.skip("needs the ptxsim simulator")
-    simulated_extension.install()
-    cache_call("cpu", torch.bfloat16, [700, 300], queries, page_size=16, **options).verify("auto")
-    names = [re.sub(r"^_ZN\d+granite_swa\d+([a-z]+).*", r"\1", launch.name) for launch in kernels.launches]
+@pytest.mark.gpu
+def test_what_auto_launches_on_sm_90(recorded, queries, options, expected):
+    if recorded is None or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs the launches of a simulated sm_90")
+    cache_call("cuda", torch.bfloat16, [700, 300], queries, page_size=16, **options).verify("auto")
+    names = [re.sub(r"^_ZN\d+granite_swa\d+([a-z]+).*", r"\1", launch.name) for launch in recorded.launches]
     assert names == expected

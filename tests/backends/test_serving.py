@@ -39,6 +39,44 @@ def test_against_the_oracle(serving_backend, device, half, case):
     serving_call(device, half, **CASES[case]).verify(serving_backend)
 
 
+@pytest.fixture
+def cutting(serving_backend, runner):
+    """Gives the simulator enough SMs for a small call's tiles to be cut, and checks that some were."""
+    if serving_backend == "eager" or runner != "ptxsim":
+        yield serving_backend
+        return
+    with pytest.importorskip("ptxsim").device("sm_90", sm_count=64) as simulator:
+        yield serving_backend
+    if simulator.launches:  # else the backend refused the call
+        assert [x.name.removeprefix("full_") for x in simulator.launches[-2:]] == ["forward", "combine"]
+        assert simulator.launches[-1].written_bytes
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lengths": [1500, 0, 9, 700], "queries": [33, 70, 1, 140], "padding": (0, 5)},
+        {"lengths": [2000, 1300], "queries": [200, 40], "window": 1100},
+        {"lengths": [1300, 40], "queries": 70, "page_size": None},
+        {"lengths": [1400], "queries": [70], "fp8": True, "new": 0},
+    ],
+    ids=["packed", "window", "dense", "fp8"],
+)
+def test_chunks_that_are_cut(cutting, device, half, options):
+    serving_call(device, half, **options).verify(cutting)
+
+
+@pytest.mark.parametrize("page", [-1, 2**31 - 1])
+def test_an_absent_or_a_bad_page_in_a_chunk_that_is_cut(cutting, device, half, page):
+    call = serving_call(device, half, lengths=[1500, 1100], queries=[70, 40])
+    call.options["block_table"][0, 20] = page
+    if page < 0:
+        call.histories[0][0][20 * 16 : 21 * 16] = math.nan
+        call.verify(cutting)
+    elif results := assert_faulty(call, cutting, rows_of(call, 0), "names page"):
+        assert results[0][rows_of(call, 1)].isfinite().all()
+
+
 @pytest.mark.parametrize("window", [128, None])
 def test_drawn_mixes(serving_backend, device, half, window):
     draw = random.Random(0)

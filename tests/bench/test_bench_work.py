@@ -125,7 +125,7 @@ def test_decode_rows_are_checked_and_timed(window, layout, monkeypatch):
 @pytest.mark.parametrize(("window", "layout"), [(None, "ragged"), (20, "skewed"), (None, "fp8"), (20, "paged")])
 def test_serving_rows_are_checked_and_timed(window, layout, monkeypatch):
     work = ServingWork(Case("serving", MODELS["3b"], layout, 3, 70, window, "cpu"))
-    assert [work.measure(IMPLEMENTATIONS["auto"], pass_, 1)["status"] for pass_ in PASSES["serving"]] == ["ok"] * 3
+    assert [work.measure(IMPLEMENTATIONS["auto"], pass_, 1)["status"] for pass_ in PASSES["serving"]] == ["ok"] * 4
     assert work.case.work("single")[0] == 4 * sum(min(n, window or n) for n in work.lengths.tolist()) * 20 * 64
     monkeypatch.setattr("bench.serving.attention_with_kvcache", lambda q, *arguments, out, **options: out.copy_(q))
     assert work.measure(IMPLEMENTATIONS["auto"], "single", 1)["status"] == "wrong"

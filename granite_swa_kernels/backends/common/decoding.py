@@ -12,19 +12,19 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from .. import device
-from ..problem import MAX_TOKENS, CacheProblem
+from .. import device, tables
+from ..problem import MAX_TOKENS, CacheProblem, Problem
 from ..recording import each_call
 from .arguments import MAX_TOKEN_STRIDE, View, contiguous, matrix_strides, view
+from .chunks import DRAFT, SPLIT_COST, most_cuts
 from .launching import launch
-from .pieces import PITCH, SECTION, section_maxima
-from .schedule import DRAFT, schedule
+from .pieces import EXTRA, PITCH, SECTION, section_maxima
+from .schedule import schedule
 from .visibility import Batching, Sizes
 
 BLOCKS_AN_SM = 2
-SPLIT_COST = 256  # the keys that a block could read in the time that it takes to start and end, or to merge splits
+LONG = 1024  # keys, from which sharing out a tile repays the further launches
 UNIT, OVERHEAD = 16, 4  # a schedule cuts between units of keys, and a block moves on to a tile in the time of so many
-PARTIAL_EXTRA = 4  # floats after a split's unnormalised output: its base-2 row max, its row sum, and padding
 APPEND_TOKENS = 16  # in a block of the separate append
 
 
@@ -52,7 +52,7 @@ class Division(NamedTuple):
     tiles: int  # the indices that `pieces.find` takes or, with `pieces`, the workers
     splits: int
     pieces: Tensor | None  # from `schedule`
-    partials: Tensor | None  # float32 rows of `Dv + PARTIAL_EXTRA`: [splits, the LSE's] or [slots, Hkv, a tile's]
+    partials: Tensor | None  # float32 rows of `Dv + EXTRA`: [splits, the LSE's] or [slots, Hkv, a tile's]
     append: Append
     append_tiles: int
     maxima: Tensor | None  # for `pieces.find`, if the call is packed
@@ -63,10 +63,21 @@ class Decoder(NamedTuple):
     launch: Callable[[CacheProblem, Tensors, Division], None]  # also merges and appends
 
 
+class Chunks(NamedTuple):
+    """The forward kernel's work, from `chunks.py`."""
+
+    entries: Tensor
+    count: int  # the most that there can be
+    cut_tiles: Tensor | None  # None if the shapes show that no tile is long enough to cut
+    partials: Tensor  # float32 [slots, blocks an entry, a tile's rows, Dv + EXTRA]; a placeholder if nothing is cut
+
+
 class Prefiller(NamedTuple):
     rows: int  # of a tile
+    keys: int
     group: int  # rows for each token
-    launch: Callable[[CacheProblem, Tensors, Tensor, int], None]  # takes the list of chunks, and its most tiles
+    blocks_an_sm: int
+    launch: Callable[[CacheProblem, Tensors, Chunks], None]  # also merges
 
 
 def run(problem: CacheProblem, out: Tensor, lse: Tensor, decoder: Decoder, prefiller: Prefiller) -> None:
@@ -83,32 +94,49 @@ def run(problem: CacheProblem, out: Tensor, lse: Tensor, decoder: Decoder, prefi
         problem = aligned(problem)
     chunks = _empty_chunks(problem, prefiller, lse) if prefills else None
     if chunks is not None:
-        page = None if problem.block_table is None else problem.k_cache.shape[1]
-        checks = problem.block_table, problem.k_cache.shape[0], _fewest(problem, decoder.rows), page
-        _schedule(problem, decoder, division, chunks, *checks, prefiller.group, prefiller.rows)
+        _schedule(problem, decoder, division, *_listing(problem, prefiller, chunks))
     elif division.pieces is not None:
         _schedule(problem, decoder, division)
     decoder.launch(problem, tensors, division)
     if chunks is not None:
-        prefiller.launch(problem, tensors, chunks, chunks.shape[0] - 1)
+        prefiller.launch(problem, tensors, chunks)
     for given, used in zip((out, *caches), (tensors.out, k_cache, v_cache), strict=True):
         if used.data is not given and (given is out or problem.k is not None):
             given.copy_(used.data)
 
 
-def has_chunks(problem: CacheProblem, rows: int) -> bool:
-    """Whether a forward kernel is launched. It takes all of a dense call, and what `schedule` gives it of a packed one.
+def as_cached(problem: Problem) -> CacheProblem | None:
+    """A call of `attention` as one on a full cache, whose kernels can split the keys, if its tiles are too few."""
+    q, k, v, tokens, slots = *problem[:3], problem.q.shape[-3], problem.k.shape[-3]
+    at_the_end = not problem.packed and problem.q_offsets is None and problem.q_offset == slots - tokens
+    if not at_the_end or not slots or problem.dropout_p:
+        return None
+    if tokens * problem.group > tables.FEW_ROWS:
+        if problem.left < LONG or slots - tokens < LONG or problem.batch_invariant:
+            return None
+        rows_an_sm = 256 if problem.key_mask is None else 64  # a mask keeps it on the slower decode kernel
+        if q.numel() // q.shape[-1] >= rows_an_sm * device.current().processors:
+            return None
+    tensors = None, problem.sinks, None, None, None, problem.key_mask, None, None
+    scoring = problem.left, problem.right, problem.scale, problem.softcap
+    return CacheProblem(q, k, v, *tensors, slots, slots, slots, *scoring, None)
 
-    It does not split keys, so the decode kernel, with tiles of `rows` rows, keeps what would leave most SMs idle.
+
+def has_chunks(problem: CacheProblem, rows: int) -> bool:
+    """Whether a forward kernel is launched. It takes all of a dense call, and the chunks of a packed one.
+
+    That takes more launches, so the decode kernel, with tiles of `rows` rows, keeps a call with little work.
     """
     tokens = problem.q.shape[-3]
     if problem.num_splits is not None or problem.key_mask is not None or problem.limit != problem.capacity:
         return False
     if not problem.batch:  # only padding, and perhaps no cache to describe to TMA
         return False
+    if tokens > 2 * DRAFT.value and _keys(problem, rows) >= LONG and (not problem.packed or tokens > 8 * problem.batch):
+        return True  # more than drafts would explain
     if not problem.packed:
         return tokens > DRAFT.value and tokens * problem.batch > _fewest(problem, rows)
-    if problem.left < SPLIT_COST and tokens * problem.group <= 64 * problem.batch:
+    if problem.left < SPLIT_COST.value and tokens * problem.group <= 64 * problem.batch:
         return False  # mostly decodes, on a window: the further launches would cost more than they save
     return tokens > _fewest(problem, rows)
 
@@ -131,9 +159,9 @@ def sizes(problem: CacheProblem) -> Sizes:
     return Sizes(problem.batch, heads, tokens, problem.capacity, -problem.left, problem.right + 1)
 
 
-def batching(problem: CacheProblem, chunks: Tensor) -> Batching:
+def batching(problem: CacheProblem, chunks: Chunks) -> Batching:
     page = None if problem.block_table is None else tl.constexpr(int(problem.k_cache.shape[1]))
-    return Batching(None, None, None, problem.cu_seqlens_q, None, chunks, problem.block_table, page)
+    return Batching(None, None, None, problem.cu_seqlens_q, None, chunks.entries, problem.block_table, page)
 
 
 def tile_count(problem: CacheProblem, rows: int, tile: int) -> int:
@@ -143,19 +171,36 @@ def tile_count(problem: CacheProblem, rows: int, tile: int) -> int:
     return -(-rows // tile) * problem.batch
 
 
-def _empty_chunks(problem: CacheProblem, prefiller: Prefiller, lse: Tensor) -> Tensor:
-    """A header, and a piece for each tile that there can be."""
+def _empty_chunks(problem: CacheProblem, prefiller: Prefiller, lse: Tensor) -> Chunks:
     tokens = problem.q.shape[-3]
     if problem.packed:  # each chunk may end in a part of a tile
         ends = each_call(min, problem.batch + 2, tokens // DRAFT.value)
         count = tokens * prefiller.group // prefiller.rows + ends
     else:
         count = tile_count(problem, tokens * prefiller.group, prefiller.rows)
-    return lse.new_empty(1 + count, PITCH.value, dtype=torch.int32)
+    cut_tiles, partials = None, lse
+    if _keys(problem, prefiller.rows) >= 2 * SPLIT_COST.value:
+        blocks, heads = _blocks_and_heads(problem, prefiller)
+        cuts = most_cuts(blocks, heads)
+        cut_tiles, count = lse.new_empty(cuts, PITCH.value, dtype=torch.int32), count + cuts
+        partials = lse.new_empty(2 * cuts, heads, prefiller.rows, problem.v_cache.shape[3] + EXTRA.value)
+    return Chunks(lse.new_empty(1 + count, PITCH.value, dtype=torch.int32), count, cut_tiles, partials)
+
+
+def _blocks_and_heads(problem: CacheProblem, prefiller: Prefiller) -> tuple[int, int]:
+    return prefiller.blocks_an_sm * device.current().processors, problem.q.shape[-2] // prefiller.group
+
+
+def _listing(problem: CacheProblem, prefiller: Prefiller, chunks: Chunks) -> tuple[Any, ...]:
+    """The fields of `chunks.Listing`, and the constants of `list_chunks`."""
+    cuts = (chunks.entries, 0) if chunks.cut_tiles is None else (chunks.cut_tiles, chunks.cut_tiles.shape[0])
+    page = None if problem.block_table is None else problem.k_cache.shape[1]
+    pages, tile = (problem.block_table, problem.k_cache.shape[0], page), (prefiller.rows, prefiller.keys)
+    return chunks.entries, *cuts, *_blocks_and_heads(problem, prefiller), *pages, prefiller.group, *tile
 
 
 def _fewest(problem: CacheProblem, rows: int) -> int:
-    """With more queries than this, the forward kernel on part of the GPU beats the decode kernel on all of it."""
+    """So many queries give half of the SMs a tile of the decode kernel each."""
     return max(2 * DRAFT.value, rows * device.current().processors // (2 * int(problem.q.shape[-2])))
 
 
@@ -169,7 +214,7 @@ def _keys(problem: CacheProblem, rows: int) -> int:
 def _divide(problem: CacheProblem, decoder: Decoder, prefills: bool, lse: Tensor) -> Division:
     tokens, group, heads = problem.q.shape[-3], problem.group, problem.k_cache.shape[2]
     tiles = 0 if prefills and not problem.packed else tile_count(problem, tokens * group, decoder.rows)
-    resident, work = BLOCKS_AN_SM * device.current().processors, _keys(problem, decoder.rows) // SPLIT_COST
+    resident, work = BLOCKS_AN_SM * device.current().processors, _keys(problem, decoder.rows) // SPLIT_COST.value
     splits, listed = problem.num_splits or 1, False
     if tiles and problem.num_splits is None:
         if problem.packed:
@@ -177,8 +222,9 @@ def _divide(problem: CacheProblem, decoder: Decoder, prefills: bool, lse: Tensor
         else:
             splits = each_call(_splits, tiles * heads, work, resident, 128)
             ragged = problem.lengths is not None and problem.lengths.numel() > 1
-            listed = ragged and tokens <= DRAFT.value and splits < work  # else no block has much to read
-    pieces, partials, width = None, None, problem.v_cache.shape[3] + PARTIAL_EXTRA
+            few = tokens <= DRAFT.value or tokens * problem.batch <= _fewest(problem, decoder.rows)
+            listed = ragged and few and splits < work  # else no block has much to read
+    pieces, partials, width = None, None, problem.v_cache.shape[3] + EXTRA.value
     if listed:
         workers = _splits(int(heads), 4 * resident, resident, 2 * resident // int(heads))
         pieces = lse.new_empty(workers + tiles, PITCH.value, dtype=torch.int32)
@@ -215,7 +261,8 @@ def _schedule(problem: CacheProblem, decoder: Decoder, division: Division, *chun
         unit, overhead = UNIT + division.pieces.shape[0] * _keys(problem, decoder.rows) // 2**30, OVERHEAD
     blocks = each_call(min, problem.batch, 128) if division.pieces is None else division.tiles
     tiling = division.pieces, unit, overhead, problem.group, decoder.rows
-    launch(schedule, blocks, *requests(problem), *tiling, *chunks, num_warps=8)
+    lists = (division.pieces is not None) + bool(chunks)
+    launch(schedule, (blocks, lists), *requests(problem), *tiling, *chunks, num_warps=8)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -17,7 +17,8 @@ from .. import problem
 
 UNBOUNDED = tl.constexpr(problem.UNBOUNDED)
 PITCH = tl.constexpr(12)  # int32 words from one piece of a list to the next
-SECTION = tl.constexpr(256)  # entries of `cu_q`
+SECTION = tl.constexpr(256)  # sequences, or entries of `cu_q`, that a block looks at together
+EXTRA = tl.constexpr(4)  # floats after a partial result's unnormalised output: its base-2 row max, its row sum, padding
 BAD = tl.constexpr(-1)  # the `end` of a sequence with a value that the cache cannot have
 
 
@@ -124,6 +125,22 @@ def checked(requests: Requests, batch: tl.tensor, values: tl.tuple, q_begin: tl.
         bad = (real & (bad | lost)) | (values[1] != q_begin) | (values[2] != q_end)
     end = tl.where(bad, BAD, tl.where(real, length + new, 0)).to(tl.int32)
     return Request(tl.where(real, batch, 0), q_begin, q_end, end)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def next_requests(requests: Requests, first: tl.tensor, rows: tl.tensor) -> tuple[Request, tl.tensor]:
+    """`SECTION` sequences from `first`, and where the last of them begins. `rows` is that of the one before."""
+    batch = first + tl.arange(0, SECTION)
+    values, q_begin = given(requests, batch), tl.zeros([SECTION], tl.int32)
+    if requests.cu_q is not None:
+        q_begin = tl.maximum(tl.associative_scan(boundary(requests, batch), 0, _larger), rows)
+        rows = tl.max(q_begin)
+    return checked(requests, batch, values, q_begin), rows
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from .. import problem
-from . import pieces
+from . import chunks, pieces
 from .softmax import HIDDEN
 
 MAX_OFFSET = tl.constexpr(problem.MAX_OFFSET)
@@ -36,7 +36,7 @@ class Batching(NamedTuple):
     cu_q: tl.tensor  # [N + 1]
     cu_k: tl.tensor
     # On a KV cache, where each sequence has `k_len` slots and counts its positions from 0:
-    chunks: tl.tensor = None  # the tiles, from `schedule`
+    chunks: tl.tensor = None  # the work, from `chunks.py`
     table: tl.tensor = None  # [B, k_len // PAGE]
     PAGE: tl.constexpr = None
 
@@ -174,10 +174,12 @@ def tile_count(
 
 
 @triton.jit
-def cached_sequence(request: pieces.Request, sizes: Sizes, holes: tl.tensor) -> Sequence:
+def cached_sequence(request: pieces.Request, sizes: Sizes, holes: tl.tensor, part: tl.tuple = None) -> Sequence:
+    """`part` is a range of positions, outside which no key is seen."""
     zero, end = request.end * 0, tl.maximum(request.end, 0)
+    start, stop = (zero, end) if part is None else part
     lo, hi = sizes.lo + end - request.q_end, sizes.hi + end - request.q_end
-    keys, queries = Band(lo, hi, zero, end), Band(1 - hi, 1 - lo, request.q_begin, request.q_end)
+    keys, queries = Band(lo, hi, start, stop), Band(1 - hi, 1 - lo, request.q_begin, request.q_end)
     return Sequence(request.batch, zero, request.end, keys, queries, (zero + holes) != 0)
 
 
@@ -192,8 +194,8 @@ def locate(
     if batching.chunks is None:
         sequence, tile = _work_out(batching, sizes, index, GROUP, TILE, OF_KEYS)
     else:
-        piece = pieces.read(batching.chunks, 1 + index)
-        sequence, tile = cached_sequence(piece.request, sizes, piece.start), piece.tile
+        chunk = chunks.read(batching.chunks, index)
+        sequence, tile = cached_sequence(chunk.request, sizes, chunk.holes, (chunk.start, chunk.stop)), chunk.tile
     return sequence, tile
 
 

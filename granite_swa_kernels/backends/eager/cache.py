@@ -101,6 +101,7 @@ def _attend(problem: CacheProblem, rows: slice, length: int, out: Tensor, lse: T
             piece = piece._replace(q=piece.q[:, seeing], q_offset=piece.q_offset + seeing.start, sinks=None)
             forward(piece, part[:, seeing], part_lse[..., seeing])
             merge_into(total[:, seeing], lse[..., seeing], part[:, seeing], part_lse[..., seeing])
+            del piece  # before the next is gathered
         out.copy_(total)
     _append(problem, rows, length, new)
 

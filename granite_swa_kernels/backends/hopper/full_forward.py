@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ..common import chunks
 from ..common.arguments import SIZES, View
 from ..common.softmax import NO_MAX, load_sinks
 from ..common.visibility import Batching, Sequence, Sizes, locate, poisoned, reach, tile_count
@@ -36,6 +37,7 @@ class Work(NamedTuple):
     begin: gl.tensor  # the first query; in a sequence's first tile, it may lie before the sequence
     start: gl.tensor  # the first key
     steps: gl.tensor  # tiles of keys; at least 1
+    slot: gl.tensor  # on a cache, as in `chunks.Chunk`
 
 
 @gluon.jit
@@ -58,9 +60,13 @@ def _work(
     queries = sequence.queries
     # Consumers without queries go in the sequence's first tile, which has the fewest keys.
     idle = TILE // ROWS - 1 - (queries.end - queries.begin + TILE - 1) % TILE // ROWS
+    slot = gl.to_tensor(0)
+    if call.batching.chunks is not None:
+        slot = chunks.read(call.batching.chunks, index).slot
+        idle = gl.where(slot < 0, idle, 0)  # the merge takes tiles as they are listed
     begin = queries.begin + tile * TILE - idle * ROWS
     start, stop = reach(sequence.keys, gl.maximum(begin, queries.begin), gl.minimum(begin + TILE, queries.end))
-    return sequence, Work(item % heads, begin, start, gl.maximum(gl.cdiv(stop - start, KEYS), 1))
+    return sequence, Work(item % heads, begin, start, gl.maximum(gl.cdiv(stop - start, KEYS), 1), slot)
 
 
 @gluon.jit
@@ -140,9 +146,7 @@ def _barrier(instruction: str, which: int) -> str:
 
 @gluon.jit
 def _consume(
-    out: Array,
-    lse: gl.tensor,
-    sinks: gl.tensor,
+    results: gl.tuple,
     shared: Shared,
     call: Call,
     GROUP: gl.constexpr,
@@ -154,12 +158,13 @@ def _consume(
     KEYS: gl.constexpr = shared.k.buffers[0].shape[1]
     DIM: gl.constexpr = shared.k.buffers[0].shape[2]
     CONSUMERS: gl.constexpr = shared.staging.shape[0]
+    out, lse, sinks = results[0], results[1], results[2]
     scale = tiles.base2_scale(call)
     done, n = 0, 0
     _turn("arrive", 0, TURNS and WHICH == CONSUMERS - 1)
     while work_queue.reaches(shared.queue, done):
-        sequence, fields = work_queue.receive(shared.queue, done, call, 4)
-        work = Work(fields[0], fields[1], fields[2], fields[3])
+        sequence, fields = work_queue.receive(shared.queue, done, call, 5)
+        work = Work(fields[0], fields[1], fields[2], fields[3], fields[4])
         run = Run(tiles.q_batch(call, sequence), work.head, work.begin + WHICH * ROWS)
         end = gl.where(run.first < sequence.queries.begin, run.first, sequence.queries.end)
         sink = poisoned(load_sinks(sinks, work.head), call.batching, sequence)
@@ -209,7 +214,11 @@ def _consume(
         pipelines.release(shared.v, n)
         n += 1
         staging = shared.staging.index(WHICH + registers.zero_from(n))  # or its addresses are held through the loop
-        transfers.store_results(out, lse, staging, acc, row_max, row_sum, sink, call, run, end, GROUP)
+        if call.batching.chunks is not None and work.slot >= 0:
+            first = ((work.slot * registers.here(call.sizes.heads) * GROUP + run.head) * CONSUMERS + WHICH) * ROWS
+            transfers.store_partial(results[3], first, end - run.first, acc, row_max, row_sum)
+        else:
+            transfers.store_results(out, lse, staging, acc, row_max, row_sum, sink, call, run, end, GROUP)
         done += 1
     _turn("sync", 0, TURNS and WHICH == 0)
     registers.leave()
@@ -241,9 +250,11 @@ def full_forward(
     Q_IN_REGISTERS: gl.constexpr,
     OVERLAP: gl.constexpr,
     k_view: gl.tuple = None,  # a `View`, for pages
+    partials: gl.tensor = None,  # on a cache, for the parts of a tile that `chunks.py` has cut
 ) -> None:
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
-    q, v, out = q_descriptor, Array(v_descriptor, v_view), Array(out_descriptor, out_view)
+    q, v = q_descriptor, Array(v_descriptor, v_view)
+    results = Array(out_descriptor, out_view), lse, sinks, partials
     k = Array(k_descriptor, v_view if k_view is None else k_view)
     WRITERS: gl.constexpr = pages.writers(batching.PAGE)
     LOADED: gl.constexpr = Q_IN_REGISTERS and SHARES_OPERANDS
@@ -258,8 +269,8 @@ def full_forward(
     if CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_consume, (out, lse, sinks, shared, call, GROUP, 0, TURNS, LOADED, OVERLAP)),
-                (_consume, (out, lse, sinks, shared, call, GROUP, 1, TURNS, LOADED, OVERLAP)),
+                (_consume, (results, shared, call, GROUP, 0, TURNS, LOADED, OVERLAP)),
+                (_consume, (results, shared, call, GROUP, 1, TURNS, LOADED, OVERLAP)),
                 (_produce, (q, k, v, shared, call, GROUP)),
             ],
             [4, 4],
@@ -268,9 +279,9 @@ def full_forward(
     else:
         gl.warp_specialize(
             [
-                (_consume, (out, lse, sinks, shared, call, GROUP, 0, TURNS, LOADED, OVERLAP)),
-                (_consume, (out, lse, sinks, shared, call, GROUP, 1, TURNS, LOADED, OVERLAP)),
-                (_consume, (out, lse, sinks, shared, call, GROUP, 2, TURNS, LOADED, OVERLAP)),
+                (_consume, (results, shared, call, GROUP, 0, TURNS, LOADED, OVERLAP)),
+                (_consume, (results, shared, call, GROUP, 1, TURNS, LOADED, OVERLAP)),
+                (_consume, (results, shared, call, GROUP, 2, TURNS, LOADED, OVERLAP)),
                 (_produce, (q, k, v, shared, call, GROUP)),
             ],
             [4, 4, 4],

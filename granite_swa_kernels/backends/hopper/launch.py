@@ -11,11 +11,12 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from .. import device, dispatch, tables
 from ..common import arguments, decoding, rows
 from ..common.arguments import View, contiguous, tile_count, view
-from ..common.decoding import Decoder, Prefiller, Tensors
+from ..common.decoding import Chunks, Decoder, Prefiller, Tensors
 from ..common.launching import launch
 from ..common.visibility import Batching, Sizes
 from ..problem import NARROW, CacheProblem, Gradients, Problem
 from ..recording import each_call, fixed, step
+from ..triton.cache_launch import merge_chunks
 from .dq_sum import end_dq
 from .full_backward import full_backward
 from .full_forward import full_forward
@@ -36,14 +37,17 @@ class _Descriptor(TensorDescriptor):
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    if (cached := decoding.as_cached(problem)) is not None and has_chunks(cached):
+        return kvcache(cached, out, lse)
     sizes = arguments.sizes(problem)
     q, k, v, o = map(view, (problem.q, problem.k, problem.v, out))
-    count = tile_count(problem, sizes.batch, sizes.q_len, _forward_rows(problem))
+    count = tile_count(problem, sizes.batch, sizes.q_len, _forward_tile(problem)[0])
     _forward(problem, Tensors(q, k, v, o, lse), arguments.batching(problem), sizes, count)
 
 
 def kvcache(problem: CacheProblem, out: Tensor, lse: Tensor) -> None:
-    decoding.run(problem, out, lse, _decoder(problem), Prefiller(_forward_rows(problem), 1, _prefill))
+    prefiller = Prefiller(*_forward_tile(problem), group=1, blocks_an_sm=1, launch=_prefill)
+    decoding.run(problem, out, lse, _decoder(problem), prefiller)
 
 
 def has_chunks(problem: CacheProblem) -> bool:
@@ -55,15 +59,28 @@ def _decoder(problem: CacheProblem) -> Decoder:
     return decoder
 
 
-def _prefill(problem: CacheProblem, tensors: Tensors, chunks: Tensor, count: int) -> None:
-    _forward(problem, tensors, decoding.batching(problem, chunks), decoding.sizes(problem), count)
+def _prefill(problem: CacheProblem, tensors: Tensors, chunks: Chunks) -> None:
+    batching, sizes = decoding.batching(problem, chunks), decoding.sizes(problem)
+    _forward(problem, tensors, batching, sizes, chunks.count, chunks.partials)
+    merge_chunks(problem, tensors, chunks)
 
 
-def _forward_rows(problem: Problem | CacheProblem) -> int:
-    return 64 if problem.width <= NARROW else 64 * tables.options(FULL_FORWARD, problem, "full").CONSUMERS
+def _forward_tile(problem: Problem | CacheProblem) -> tuple[int, int]:
+    """Its queries and its keys, which are as many as the registers hold."""
+    if problem.width <= NARROW:
+        return 64, 64
+    consumers = tables.options(FULL_FORWARD, problem, "full").CONSUMERS
+    return 64 * consumers, 64 if consumers * problem.q.shape[-1] > 256 else 128
 
 
-def _forward(problem: Problem | CacheProblem, tensors: Tensors, batching: Batching, sizes: Sizes, count: int) -> None:
+def _forward(
+    problem: Problem | CacheProblem,
+    tensors: Tensors,
+    batching: Batching,
+    sizes: Sizes,
+    count: int,
+    partials: Tensor | None = None,
+) -> None:
     """For at most `count` tiles of each head."""
     q, k, v, o, lse = tensors
     results, items = (lse, contiguous(problem.sinks)), count * sizes.heads * problem.group
@@ -73,11 +90,10 @@ def _forward(problem: Problem | CacheProblem, tensors: Tensors, batching: Batchi
         operands = *map(_descriptor, (q, k, v, o)), k, v, o, *results
         _launch(window_forward, items, *operands, *_roll_call(problem, lse, 2**18), *shared, **options)
     else:
-        full = tables.options(FULL_FORWARD, problem, "full")
-        keys = 64 if full.CONSUMERS * problem.q.shape[-1] > 256 else 128  # what the registers hold
+        full, (_, keys) = tables.options(FULL_FORWARD, problem, "full"), _forward_tile(problem)
         descriptors = _descriptor(q), _descriptor(k, keys), _descriptor(v, keys), _descriptor(o)
         counter = _counter(lse) if batching.chunks is None else None  # the list of chunks has one
-        options = full._asdict() | {"k_view": None if batching.table is None else k}
+        options = full._asdict() | {"k_view": None if batching.table is None else k, "partials": partials}
         _launch(full_forward, items, *descriptors, v, o, *results, counter, *shared, **options)
 
 
@@ -158,7 +174,11 @@ def _launch(kernel: Any, items: int, *args: Any, consumers: int = 2, **options: 
     """One block for each SM. Its warpgroups start with equal parts of the registers, and then share them out anew."""
     step(_start_thread, args[0].base)
     registers = 512 // (options.get("CONSUMERS", consumers) + 1) // 8 * 8
-    launch(kernel, each_call(min, items, device.current().processors), *args, maxnreg=registers, **options)
+    launch(kernel, _blocks(items), *args, maxnreg=registers, **options)
+
+
+def _blocks(items: int) -> int:
+    return each_call(min, items, device.current().processors)
 
 
 def _start_thread(like: Tensor) -> None:

@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from ..common.arguments import View
+from ..common.pieces import EXTRA
 from ..common.softmax import finish
 from ..common.visibility import Sequence, seen_keys, unmasked
 from .compat import barrier, copy_load, tma_load, tma_store
@@ -148,3 +149,18 @@ def store_results(
     lse += batch_head(call, run, GROUP) * here(call.sizes.q_len)  # as in `sizes_of`
     gl.store(lse + run.first + row, row_lse, row < end - run.first)
     store(out, staging, scale_rows(acc, factor), run, end)
+
+
+@gluon.jit
+def store_partial(
+    partials: gl.tensor, first: gl.tensor, count: gl.tensor, acc: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor
+) -> None:
+    """Stores `count` rows of an unfinished softmax for the merge, from row `first` of the partial results."""
+    DIM: gl.constexpr = acc.shape[1]
+    row = rows_of(DIM)
+    at = gl.multiple_of((first + row) * (DIM + EXTRA), EXTRA)
+    gl.store(partials + at[:, None] + columns_of(DIM)[None, :], acc, (row < count)[:, None])
+    row = gl.arange(0, ROWS, row_max.type.layout)
+    at = partials + (first + row) * (DIM + EXTRA) + DIM
+    gl.store(at, row_max, row < count)
+    gl.store(at + 1, row_sum, row < count)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import device, tables
 from ..common import decoding, dependent
 from ..common.arguments import contiguous, matrix_strides, view
-from ..common.decoding import Append, Decoder, Division, Prefiller, Tensors
+from ..common.decoding import Append, Chunks, Decoder, Division, Prefiller, Tensors
 from ..common.launching import launch
 from ..problem import CacheProblem
 from ..recording import each_call
@@ -20,6 +20,8 @@ from .decode import append_apart, combine, decode
 from .forward import forward
 from .options import Tiles
 from .scoring import precision, scoring
+
+REGISTERS_AN_SM = 2**16
 
 
 def kvcache(problem: CacheProblem, out: Tensor, lse: Tensor) -> None:
@@ -38,7 +40,18 @@ def decoder(problem: CacheProblem) -> Decoder:
 
 def prefiller(problem: CacheProblem) -> Prefiller:
     tiles = tables.options(options.FORWARD, problem, tables.prefill_work(problem))
-    return Prefiller(tiles.ROWS, problem.group, partial(_prefill, tiles))
+    blocks_an_sm = REGISTERS_AN_SM // (32 * tiles.num_warps * (tiles.maxnreg or 256))
+    return Prefiller(tiles.ROWS, tiles.KEYS, problem.group, blocks_an_sm, partial(_prefill, tiles))
+
+
+def merge_chunks(problem: CacheProblem, tensors: Tensors, chunks: Chunks) -> None:
+    """Finishes the tiles that were cut, for either backend's forward kernel."""
+    if chunks.cut_tiles is not None:
+        _, heads, rows, _ = chunks.partials.shape
+        results = chunks.partials, tensors.out, tensors.lse, problem.sinks, chunks.cut_tiles
+        sizes = 1, heads, problem.q.shape[-3], problem.v_cache.shape[3], problem.q.shape[-2] // heads
+        blocks = chunks.cut_tiles.shape[0] * heads, min(rows, 32)
+        launch(combine, blocks, *results, *sizes, rows, problem.packed, 16, num_warps=1, **dependent.options())
 
 
 def _decode(tiles: Tiles, problem: CacheProblem, tensors: Tensors, division: Division) -> None:
@@ -72,13 +85,14 @@ def _decode(tiles: Tiles, problem: CacheProblem, tensors: Tensors, division: Div
         launch(append_apart, division.append_tiles * heads, *cache, **early)
 
 
-def _prefill(tiles: Tiles, problem: CacheProblem, tensors: Tensors, chunks: Tensor, count: int) -> None:
+def _prefill(tiles: Tiles, problem: CacheProblem, tensors: Tensors, chunks: Chunks) -> None:
     batching, sizes = decoding.batching(problem, chunks), decoding.sizes(problem)
     constants = problem.group, problem.q.shape[-1], problem.v_cache.shape[3], precision(problem.q)
     shared = problem.sinks, batching, scoring(problem), *sizes, *constants
     k_scale, v_scale = _scales(problem)
-    fp8 = {"k_scale": k_scale, "v_scale": v_scale, "HAS_FP8": _has_fp8(problem)}
-    launch(forward, count * sizes.heads, *tensors, *shared, **fp8, **_keywords(problem, tiles))
+    cached = {"partials": chunks.partials, "k_scale": k_scale, "v_scale": v_scale, "HAS_FP8": _has_fp8(problem)}
+    launch(forward, chunks.count * sizes.heads, *tensors, *shared, **cached, **_keywords(problem, tiles))
+    merge_chunks(problem, tensors, chunks)
 
 
 def _scales(problem: CacheProblem) -> list[Scale | None]:

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..common import decoding, dependent, pieces
 from ..common.arguments import View
-from ..common.pieces import BAD, UNBOUNDED, Piece, Requests
+from ..common.pieces import BAD, EXTRA, UNBOUNDED, Piece, Requests
 from ..common.softmax import HIDDEN, NO_MAX, finish, load_sinks
 from ..common.visibility import Band, Sizes, cached_sequence, on_edge, restrict
 from .cache_tiles import (
@@ -26,7 +26,6 @@ from .cache_tiles import (
 )
 from .tiles import Rows, Running, Scoring, accumulate, at_rows, load, no_keys, padded, place, rows_of, scores, store
 
-EXTRA = tl.constexpr(decoding.PARTIAL_EXTRA)
 APPEND_TOKENS = tl.constexpr(decoding.APPEND_TOKENS)
 _SIZES = [*Requests._fields, "heads", "pages"]
 
@@ -64,6 +63,16 @@ def _attend(
         x = restrict(x, queries.band, rows.token[:, None], first, column[None, :])
     x = tl.where(shown[None, :], x, HIDDEN)
     return accumulate(state, x, widen(v, queries.q.dtype, HAS_FP8), queries.scoring, rows, first + column, PRECISION)
+
+
+@triton.jit
+def store_partial(
+    partials: tl.tensor, row: tl.tensor, valid: tl.tensor, state: Running, v_scale: tl.tensor, V_DIM: tl.constexpr
+) -> None:
+    row *= V_DIM + EXTRA
+    store(place(partials, row, valid, V_DIM), state.acc * v_scale)
+    tl.store(partials + row + V_DIM, state.row_max, valid)
+    tl.store(partials + row + V_DIM + 1, state.row_sum, valid)
 
 
 @triton.jit
@@ -133,10 +142,7 @@ def _piece(
         else:
             batches = sizes.batch if requests.cu_q is None else 1
             row = piece.slot.to(tl.int64) * batches * sizes.heads * GROUP * sizes.q_len + rows.index
-        row *= V_DIM + EXTRA
-        store(place(partials, row, rows.valid, V_DIM), state.acc * scale_of(v.scale, kv.batch, kv.head))
-        tl.store(partials + row + V_DIM, state.row_max, rows.valid)
-        tl.store(partials + row + V_DIM + 1, state.row_sum, rows.valid)
+        store_partial(partials, row, rows.valid, state, scale_of(v.scale, kv.batch, kv.head), V_DIM)
 
     if k.new is not None and (appends != 0) & (stop == UNBOUNDED):
         tl.debug_barrier()  # in a ring, other warps may still be reading these slots

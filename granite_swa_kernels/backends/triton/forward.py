@@ -3,11 +3,25 @@
 import triton
 import triton.language as tl
 
+from ..common import chunks
 from ..common.arguments import SIZES, View
 from ..common.softmax import finish, load_sinks
 from ..common.visibility import Batching, Sizes, apply_mask, poisoned
 from .cache_tiles import load_cached, operand, scale_of, widen
-from .tiles import Scoring, accumulate, at_rows, load, load_keys, no_keys, query_tile, scores, steps, store
+from .decode import store_partial
+from .tiles import (
+    Scoring,
+    accumulate,
+    at_rows,
+    block_number,
+    load,
+    load_keys,
+    no_keys,
+    query_tile,
+    scores,
+    steps,
+    store,
+)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -32,13 +46,14 @@ def forward(
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    partials: tl.tensor = None,  # on a cache, for the parts of a tile that `chunks.py` has cut
     k_scale: tl.tuple = None,  # of an FP8 cache, each a `Scale`
     v_scale: tl.tuple = None,
     HAS_FP8: tl.constexpr = False,
 ) -> None:
     sizes = Sizes(batch, heads, q_len, k_len, lo, hi)
-    if batching.chunks is not None and tl.program_id(0) < tl.num_programs(0) - tl.load(batching.chunks) * heads:
-        return  # the grid is for the most tiles that there can be, and blocks go backwards
+    if batching.chunks is not None and block_number(batching, sizes) < 0:
+        return
     sequence, rows = query_tile(batching, sizes, GROUP, ROWS)
     if rows.begin >= rows.end:
         return
@@ -57,6 +72,12 @@ def forward(
         x = apply_mask(x, batching, sizes, sequence, rows.begin, rows.end, rows.token, first, keys.column)
         v_tile = widen(keys.v, q_tile.dtype, HAS_FP8)
         state = accumulate(state, x, v_tile, scoring, rows, first + keys.column, PRECISION)
+    if batching.chunks is not None:
+        slot = chunks.read(batching.chunks, block_number(batching, sizes) // heads).slot
+        if slot >= 0:
+            row = (slot * heads + rows.kv_head) * ROWS + tl.arange(0, ROWS)
+            store_partial(partials, row, rows.valid, state, scale_of(v_scale, sequence.batch, rows.kv_head), V_DIM)
+            return
     factor, row_lse = finish(state.row_max, state.row_sum, poisoned(load_sinks(sinks, rows.head), batching, sequence))
     if v_scale is not None:
         factor *= scale_of(v_scale, sequence.batch, rows.kv_head)

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from .. import tables
-from ..common import arguments
+from ..common import arguments, decoding
 from ..common.arguments import View, contiguous, tile_count, view
 from ..common.launching import launch
-from ..problem import CacheProblem, Gradients, Problem, RopeProblem
+from ..problem import Gradients, Problem, RopeProblem
 from ..recording import fixed
 from ..registry import spelled
 from . import options
@@ -22,7 +22,7 @@ from .scoring import precision, scoring
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    if (cached := _as_decoding(problem)) is not None:
+    if (cached := decoding.as_cached(problem)) is not None:
         return kvcache(cached, out, lse)
     sizes = arguments.sizes(problem)
     tiles = tables.options(options.FORWARD, problem)
@@ -64,17 +64,6 @@ def _table(x: Tensor) -> View:
     """`[B or 1, S, D / 2]`, which `view` takes for packed heads."""
     data, _, batch, token = view(x, most=2**62)  # the kernel's offsets are 64-bit
     return View(data, batch if x.shape[0] > 1 else 0, token, 0)
-
-
-def _as_decoding(problem: Problem) -> CacheProblem | None:
-    """A few queries at the end of their keys are a step on a full cache, whose kernels can split the keys."""
-    q, k, v, tokens, slots = *problem[:3], problem.q.shape[-3], problem.k.shape[-3]
-    aligned = not problem.packed and problem.q_offsets is None and problem.q_offset == slots - tokens
-    if not aligned or not slots or problem.dropout_p or tokens * problem.group > tables.FEW_ROWS:
-        return None
-    tensors = None, problem.sinks, None, None, None, problem.key_mask, None, None
-    scoring = problem.left, problem.right, problem.scale, problem.softcap
-    return CacheProblem(q, k, v, *tensors, slots, slots, slots, *scoring, None)
 
 
 def _whole_rows(problem: Problem, tiles: Tiles) -> Tiles:

@@ -63,9 +63,19 @@ class Running(NamedTuple):
 
 
 @triton.jit
+def block_number(batching: Batching, sizes: Sizes) -> tl.tensor:
+    """Blocks go backwards through the tokens, so the longest causal rows start first.
+
+    On a cache the grid is for the most chunks that there can be. The blocks left over come last, and get less than 0.
+    """
+    blocks = tl.num_programs(0) if batching.chunks is None else tl.load(batching.chunks) * sizes.heads
+    return blocks - 1 - tl.program_id(0)
+
+
+@triton.jit
 def query_tile(batching: Batching, sizes: Sizes, GROUP: tl.constexpr, ROWS: tl.constexpr) -> tuple[Sequence, Rows]:
-    """This block's queries. Blocks go backwards through the tokens, so the longest causal rows start first."""
-    block = tl.num_programs(0) - 1 - tl.program_id(0)
+    """This block's queries."""
+    block = block_number(batching, sizes)
     kv_head = block % sizes.heads
     sequence, tile = locate(batching, sizes, block // sizes.heads, GROUP, ROWS, False)
     return sequence, rows_of(sequence, tile, kv_head, sizes, batching.cu_q is not None, GROUP, ROWS)
