@@ -3,16 +3,12 @@
 import inspect
 import math
 import re
-import shutil
-from unittest import mock
 
 import pytest
 import torch
 
 from granite_swa_kernels import apply_rope, attention, attention_varlen, attention_with_kvcache, merge_attention
-from granite_swa_kernels.backends import device, tables
 from granite_swa_kernels.cli.main import main
-from granite_swa_kernels.cli.tune import command as tune
 from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 OPS = torch.ops.granite_swa
@@ -101,6 +97,8 @@ def test_factors_that_float32_cannot_hold(options, function):
     ("arguments", "message"),
     [
         ("bench", "invalid choice: 'bench'"),
+        ("check --only windows", "--only: invalid choice: 'windows'"),
+        ("check --timeout 0", "--timeout: must be a positive number of seconds, got '0'"),
         ("info --all", "unrecognized arguments: --all"),
         ("demo --new-tokens -3", "--new-tokens: must be a whole number"),
         ("demo --tokens 1000000000000", "--tokens: may be at most 268435456"),
@@ -113,33 +111,3 @@ def test_bad_command_lines(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())
     assert re.search(message, capsys.readouterr().err)
-
-
-@pytest.fixture
-def run_tune(monkeypatch):
-    """The command, on a pretended GPU where the search decides one option."""
-    pytest.importorskip("triton")
-    monkeypatch.setattr(device, "current", lambda: device.Device(90, 4, "cuda"))
-    for name, value in {"is_available": True, "get_device_name": "H100", "mem_get_info": (0, 0)}.items():
-        monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=value))
-    monkeypatch.setattr(tune, "Workers", mock.MagicMock())
-    monkeypatch.setattr(tune, "find_winners", lambda *_: [("full/d64/16bit", {"forward": "hopper"})])
-    return lambda path: main(["tune", "--output", str(path)])
-
-
-@pytest.mark.parametrize("output", ["notes.txt", "config.json", "notes.txt/table.json", "."])
-def test_tune_leaves_other_files_alone(output, run_tune, tmp_path):
-    contents = {"notes.txt": "some notes", "config.json": '{"layers": 24}'}
-    for name, text in contents.items():
-        (tmp_path / name).write_text(text)
-    with pytest.raises(SystemExit, match=re.escape(str(tmp_path))):
-        run_tune(tmp_path / output)
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == contents
-
-
-def test_tune_keeps_what_it_does_not_decide_in_a_shipped_table(run_tune, tmp_path, monkeypatch):
-    expected = tables.shipped(90)
-    expected["full/d64/16bit"]["forward"] = "hopper"
-    monkeypatch.setattr(tables, "SHIPPED", shutil.copytree(tables.SHIPPED, tmp_path / "tables"))
-    assert run_tune(tables.SHIPPED / "sm_90.json") == 0
-    assert tables.shipped(90) == expected

@@ -8,18 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..backends import dispatch
-from ..backends.declaration import Pass
-from ..backends.problem import UNBOUNDED
-from ..hf import NAME, GraniteSWAConfig, GraniteSWAForCausalLM, decode_path, enable
-from ..ops import attention as ops
-from ..ops import kvcache
-from ..ops.arguments import Attention, AttentionBackward, KVCache
-from ..ops.cache_checks import checked_cache_problem
-from ..ops.checks import checked_problem
-from .info import default_device, describe_device
+from ..hf import NAME, decode_path, enable
+from .backend_log import BackendLog, Use
+from .machine import NOT_TIMED, default_device, describe_device, simulated
+from .random_model import random_model
 
 DEFAULT_PROMPT = "Sliding-window attention is faster than full attention because"
 Result = TypeVar("Result")
@@ -34,30 +27,6 @@ class Run(NamedTuple):
     generate_seconds: float
 
 
-class BackendLog(TorchDispatchMode):
-    """Notes the backend of every attention op that runs under it, by kind of layer and by pass."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.used: dict[str, dict[str, str]] = {}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        results = func(*args, **(kwargs or {}))  # first, since a backend may fail to compile
-        if func is ops.attention:
-            self._note("forward", Attention(*args))
-        elif func is ops.attention_backward:
-            self._note("backward", AttentionBackward(*args))
-        elif func in (kvcache.attention_with_kvcache, kvcache.read_kvcache):
-            self._note("kvcache", KVCache(*args))
-        return results
-
-    def _note(self, which: Pass, arguments: Any) -> None:
-        problem = checked_cache_problem(arguments) if which == "kvcache" else checked_problem(arguments)
-        layers = "full layers" if problem.left == UNBOUNDED else "window layers"
-        step = "decode" if which == "kvcache" else which
-        self.used.setdefault(layers, {})[step] = dispatch.choose(which, problem, arguments.backend)
-
-
 def run(checkpoint: str | None, prompt: str | None, tokens: int | None, new_tokens: int) -> int:
     from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM, AutoTokenizer  # after `hf`, which names the release that it needs
@@ -67,7 +36,7 @@ def run(checkpoint: str | None, prompt: str | None, tokens: int | None, new_toke
     torch.manual_seed(0)
     tokenizer: Any = None
     if checkpoint is None:
-        model = enable(_random_model())
+        model = enable(random_model())
         tokens = tokens or (4096 if device.type == "cuda" else 1024)
     else:
         try:
@@ -92,11 +61,13 @@ def run(checkpoint: str | None, prompt: str | None, tokens: int | None, new_toke
 
     # On a CPU nothing compiles and `auto` has one choice, so a short warm-up is enough.
     warm_up = (ids, new_tokens) if device.type == "cuda" else (ids[:, :8], 2)
-    with BackendLog() as log:
+    uses: list[Use] = []
+    with BackendLog(uses.append):
         _train(model, warm_up[0])
         _generate(model, *warm_up)
-    for layers, steps in log.used.items():
-        _row("backend", f"{layers}: " + ", ".join(f"{step} {backend}" for step, backend in steps.items()))
+    for windowed in dict.fromkeys(use.windowed for use in uses):
+        passes = {use.which.replace("kvcache", "decode"): use.backend for use in uses if use.windowed == windowed}
+        _row("backend", f"{'window' if windowed else 'full'} layers: " + ", ".join(map(" ".join, passes.items())))
 
     fused = _measure(model, ids, new_tokens)
     _row("decode step", path := decode_path(model))
@@ -114,24 +85,6 @@ def run(checkpoint: str | None, prompt: str | None, tokens: int | None, new_toke
         _row(NAME, repr(tokenizer.decode(fused.new_tokens)))
         _row("stock eager", repr(tokenizer.decode(stock.new_tokens)))
     return 0
-
-
-def _random_model() -> Any:
-    """A full and a window layer with granite-swash-2b's attention, around a small MLP and vocabulary."""
-    config = GraniteSWAConfig(
-        num_hidden_layers=2,
-        intermediate_size=256,
-        vocab_size=1024,
-        attention_multiplier=1 / 128,
-        tie_word_embeddings=False,
-        bos_token_id=None,
-        eos_token_id=None,
-    )
-    model = GraniteSWAForCausalLM(config)
-    for name, parameter in model.named_parameters():
-        if name.endswith("sinks"):
-            torch.nn.init.normal_(parameter, mean=3.0)
-    return model
 
 
 def _describe(model: Any) -> str:
@@ -174,10 +127,10 @@ def _measure(model: Any, ids: Tensor, new_tokens: int) -> Run:
 
 
 def _timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
-    """The result and the median seconds: of five runs on a GPU, of one on a CPU."""
+    """The result and the median seconds: of five runs on a GPU, of one elsewhere."""
     synchronize = torch.get_device_module(device).synchronize
     seconds = []
-    for _ in range(5 if device.type == "cuda" else 1):
+    for _ in range(5 if device.type == "cuda" and not simulated() else 1):
         synchronize()
         start = time.perf_counter()
         result = work()
@@ -194,7 +147,8 @@ def _report(fused: Run, stock: Run, unreplayed: float | None) -> None:
         ("  without replay", unreplayed, stock.generate_seconds),
     ):
         if ours is not None:
-            _row(label, f"{ours * 1e3:9.1f} ms{theirs * 1e3:11.1f} ms{theirs / ours:10.2f}x")
+            times = f"{ours * 1e3:9.1f} ms{theirs * 1e3:11.1f} ms{theirs / ours:10.2f}x"
+            _row(label, NOT_TIMED if simulated() else times)
     _row("loss", f"{fused.loss:12.6f}{stock.loss:14.6f}")
 
     print("\ndifference from stock eager (norm of the difference over the norm of eager's values)")

@@ -1,54 +1,28 @@
 """The `info` command: versions, the device, and which backends can run."""
 
 import contextlib
-import platform
-from importlib import metadata
+import sys
 
 import torch
 
-from .. import __version__
 from ..api import attention, attention_with_kvcache
-from ..backends import cuda, device, registry
-from ..backends.declaration import BrokenError, UnusableError
+from ..backends import device, registry
+from ..backends.declaration import BrokenError
 from ..backends.dispatch import RefusedError
-
-
-def describe_device(where: torch.device) -> str:
-    if where.type != "cuda":
-        return f"CPU ({platform.machine()}), torch threads: {torch.get_num_threads()}"
-    gpu = torch.cuda.get_device_properties(where)
-    return f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} SMs, {gpu.total_memory >> 30} GiB)"
-
-
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+from .machine import default_device, facts
 
 
 def run() -> int:
-    rows = {
-        "granite_swa_kernels": __version__,
-        "Python": platform.python_version(),
-        "torch": torch.__version__,
-        "CUDA": torch.version.cuda or "not in this build of torch",
-        "triton": _version("triton"),
-        "transformers": _version("transformers"),
-        "CUDA extension": _extension(),
-        "device": describe_device(default_device()),
-    }
+    try:
+        rows = facts()
+    except ValueError as error:
+        sys.exit(f"granite-swa info: {error}")
     for label, value in rows.items():
         print(f"{label:<21}{value}", flush=True)
     for name in registry.DECLARED:
         reason = registry.unavailable(name) or _fault(name)
         print(f"{'backend ' + name:<21}{'usable' if reason is None else f'not usable: {reason}'}", flush=True)
     return 0
-
-
-def _extension() -> str:
-    try:
-        cuda.extension()
-    except UnusableError as error:
-        return str(error).removeprefix("the CUDA extension is ")
-    return "loads"
 
 
 def _fault(name: str) -> str | None:
@@ -65,10 +39,3 @@ def _fault(name: str) -> str | None:
     except BrokenError as error:
         return str(error)
     return None
-
-
-def _version(distribution: str) -> str:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return "not installed"

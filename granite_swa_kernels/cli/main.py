@@ -1,12 +1,13 @@
-"""The command line: `python -m granite_swa_kernels demo | info | run | tune`."""
+"""The command line: `python -m granite_swa_kernels check | demo | info | run | tune`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..backends.problem import MAX_TOKENS
 from . import info, run
+from .arguments import two_or_more
+from .check import command as check
 from .tune import command as tune
 
 
@@ -15,17 +16,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
+    checker = commands.add_parser("check", help="test and time the kernels on this GPU, and print a report")
+    check.add_arguments(checker)
+    checker.set_defaults(run=check.run)
+
     demo = commands.add_parser("demo", help="compare a training step and generation with transformers' eager attention")
     demo.add_argument("--model", metavar="NAME_OR_FOLDER", help="a checkpoint (default: a small random model)")
     source = demo.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT", help="the text to train on and continue; needs --model")
     source.add_argument(
         "--tokens",
-        type=_two_or_more,
+        type=two_or_more,
         metavar="N",
         help="the length of a random prompt (default without --model: 1024 on a CPU, 4096 on a GPU)",
     )
-    demo.add_argument("--new-tokens", type=_two_or_more, default=16, metavar="N", help="tokens to generate (16)")
+    demo.add_argument("--new-tokens", type=two_or_more, default=16, metavar="N", help="tokens to generate (16)")
     demo.set_defaults(run=_demo)
 
     commands.add_parser("info", help="print the versions, the device and the usable backends").set_defaults(
@@ -45,14 +50,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         demo.error("--prompt needs --model: the random model has no tokenizer")
     status: int = args.run(args)
     return status
-
-
-def _two_or_more(text: str) -> int:
-    if not text.isdecimal() or int(text) < 2:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 2, got {text!r}")
-    if int(text) > MAX_TOKENS:
-        raise argparse.ArgumentTypeError(f"may be at most {MAX_TOKENS}, got {text!r}")
-    return int(text)
 
 
 def _demo(args: argparse.Namespace) -> int:

@@ -18,6 +18,7 @@ from tests.hf.tiny import DEVICE, stock_model
 
 # The demo runs in bfloat16 on a GPU: a few roundings of 2**-8 a layer, on both sides.
 CLOSE = 1e-5 if DEVICE.type == "cpu" else 5e-2
+TIMES = r"[\d.]+ ms +[\d.]+ ms +[\d.]+x"
 
 
 def printed(output, label):
@@ -28,30 +29,37 @@ def difference(output, label):
     return float(printed(output, label).split()[0])
 
 
-def test_demo(capsys):
-    assert main(["demo", "--tokens", "160", "--new-tokens", "3"]) == 0
-    output = capsys.readouterr().out
-    assert "20/4 heads, head dim 128, window 128" in printed(output, "model")
+def assert_demo_agrees(output):
     backends = re.findall(r"(full|window) layers: forward (\w+), backward (\w+), decode (\w+)", output)
     assert [layers for layers, *_ in backends] == ["full", "window"]
     assert {name == "eager" for _, *names in backends for name in names} == {DEVICE.type == "cpu"}
     for label in ("logits", "gradients", "sink gradients"):
         assert 0 < difference(output, label) < CLOSE
+
+
+def test_demo(capsys):
+    assert main(["demo", "--tokens", "160", "--new-tokens", "3"]) == 0
+    output = capsys.readouterr().out
+    assert "20/4 heads, head dim 128, window 128" in printed(output, "model")
+    assert_demo_agrees(output)
     assert ("not on a GPU" if DEVICE.type == "cpu" else "too few steps") in printed(output, "decode step")
     for label in ("training step", "generation"):
-        assert re.fullmatch(r"[\d.]+ ms +[\d.]+ ms +[\d.]+x", printed(output, label))
+        assert re.fullmatch(TIMES, printed(output, label))
     assert re.fullmatch(
         "3 of 3 equal" if DEVICE.type == "cpu" else "[0-3] of 3 equal", printed(output, "generated tokens")
     )
 
 
-def test_demo_shows_what_replay_gains(graphs, tmp_path, capsys):
+@pytest.mark.gpu
+def test_demo_on_a_gpu_replays_and_shows_times_only_if_that_is_real(sized, tmp_path, capsys):
     stock_model().save_pretrained(tmp_path)
-    main(["demo", "--model", str(tmp_path), "--tokens", "20"])
+    assert main(["demo", "--model", str(tmp_path), "--tokens", "20", "--new-tokens", "9"]) == 0
     output = capsys.readouterr().out
+    assert_demo_agrees(output)
     assert printed(output, "decode step").endswith("replayed from a CUDA graph")
-    assert re.fullmatch(r"[\d.]+ ms +[\d.]+ ms +[\d.]+x", printed(output, "  without replay"))
-    assert graphs.replay > 0
+    for label in ("training step", "generation", "  without replay"):
+        assert re.fullmatch(sized("not timed, since the device is simulated", TIMES), printed(output, label))
+    assert (" ms" in output) == sized(False, True)
 
 
 def test_demo_shows_a_wrong_kernel(tmp_path, capsys, monkeypatch):
@@ -93,6 +101,18 @@ def test_info(capsys, monkeypatch):
     assert (torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU") in printed(output, "device")
     assert printed(output, "backend eager") == "usable"
     assert printed(output, "backend triton") == "not usable: no room for triton"
+
+
+@pytest.mark.gpu
+def test_info_on_a_gpu_runs_each_backend(capsys):
+    assert main(["info"]) == 0
+    output, (major, minor) = capsys.readouterr().out, torch.cuda.get_device_capability()
+    assert printed(output, "device").startswith(f"{torch.cuda.get_device_name()} (sm_{major}{minor}, ")
+    assert re.fullmatch(r"for CUDA 1\d\.\d", printed(output, "driver"))
+    assert printed(output, "tuned table") == "none"
+    usable = {name for name in registry.DECLARED if printed(output, f"backend {name}") == "usable"}
+    assert usable >= {"eager", "triton", "torch"}
+    assert ("hopper" in usable, "cuda" in usable) == (major == 9, printed(output, "CUDA extension") == "loads")
 
 
 def test_without_transformers_info_works_and_demo_says_what_to_install():

@@ -1,20 +1,23 @@
-"""The parts of `tune` that need no GPU: its workers, its search and its files."""
+"""`tune`: its workers, its search, its files and the command."""
 
 import json
 import os
+import re
+import shutil
 import time
 import warnings
 
 import pytest
+import torch
 
 from granite_swa_kernels import oracle
 from granite_swa_kernels.backends import device, registry, tables
 from granite_swa_kernels.backends.registry import choices
 from granite_swa_kernels.backends.tables import files
 from granite_swa_kernels.cli.main import main
-from granite_swa_kernels.cli.tune import trial
+from granite_swa_kernels.cli.tune import command, search, trial
 from granite_swa_kernels.cli.tune.search import find_winners
-from granite_swa_kernels.cli.tune.workers import Failure, Workers
+from granite_swa_kernels.cli.workers import Failure, Workers
 
 pytest.importorskip("triton")
 WINDOW, FULL, DECODE = "window/d128/16bit", "full/d128/16bit", "decode/d128/16bit"
@@ -200,9 +203,51 @@ def test_a_cache_trial_checks_its_results(cache_backend, runner, monkeypatch):
         trial.measure(task)
 
 
-def test_the_command_needs_a_gpu(runner, tmp_path):
-    if runner == "gpu":
-        pytest.skip("there is one")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_the_command_needs_a_gpu(tmp_path):
     with pytest.raises(SystemExit, match=r"GPU|Triton"):
         main(["tune", "--output", str(tmp_path / "new" / "table.json")])
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.gpu
+def test_the_command_checks_candidates_and_keeps_only_a_real_gpus_times(sized, tmp_path, monkeypatch, capsys):
+    capability, path = device.current().capability, tmp_path / "table.json"
+    tiles = tables.shipped(capability)[DECODE]["triton.kvcache"]
+    offered = {"triton.kvcache": [tiles, tiles | {"UNKNOWN": 1}], "kvcache": ["triton"]}
+    monkeypatch.setattr(search, "choices", lambda *_: offered)
+    monkeypatch.setattr(command, "worker_count", lambda gpu_bytes: 1)
+    status = main(["tune", "--classes", DECODE, "--output", str(path), "--timeout", "900", "--budget", "3000"])
+    output = capsys.readouterr().out
+    assert re.search(r"dropped  triton.kvcache .*UNKNOWN.*TypeError", output)
+    assert re.search(sized(r"passed", r"\d us") + f"  triton.kvcache {re.escape(json.dumps(tiles))}", output)
+    assert (status, path.exists(), " us " in output) == sized((1, False, False), (0, True, True))
+
+
+@pytest.fixture
+def run_tune(monkeypatch):
+    """The command, with a search that decides one option, and a result that it trusts on any device."""
+    monkeypatch.setattr(command, "simulated", lambda: False)
+    monkeypatch.setattr(command, "find_winners", lambda *_: [("full/d64/16bit", {"forward": "torch"})])
+    return lambda path: main(["tune", "--output", str(path)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("output", ["notes.txt", "config.json", "notes.txt/table.json", "."])
+def test_the_command_leaves_other_files_alone(output, run_tune, tmp_path):
+    contents = {"notes.txt": "some notes", "config.json": '{"layers": 24}'}
+    for name, text in contents.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(SystemExit, match=re.escape(str(tmp_path))):
+        run_tune(tmp_path / output)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == contents
+
+
+@pytest.mark.gpu
+def test_the_command_keeps_what_it_does_not_decide_in_a_shipped_table(run_tune, tmp_path, monkeypatch):
+    capability = device.current().capability
+    expected = tables.shipped(capability)
+    expected["full/d64/16bit"]["forward"] = "torch"
+    monkeypatch.setattr(tables, "SHIPPED", shutil.copytree(tables.SHIPPED, tmp_path / "tables"))
+    assert run_tune(tables.SHIPPED / f"sm_{capability}.json") == 0
+    assert tables.shipped(capability) == expected

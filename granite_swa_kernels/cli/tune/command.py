@@ -11,17 +11,19 @@ import torch
 from ...backends import device, registry, tables
 from ...backends.declaration import CLASSES
 from ...backends.tables import files
+from ..arguments import seconds
+from ..machine import simulated
+from ..workers import Workers, worker_count
 from . import trial
 from .search import find_winners
-from .workers import Workers
 
 DEFAULT_CLASSES = [f"{work}/d{dim}/16bit" for dim in (128, 64) for work in ("window", "full", "decode")]
 _BYTES_A_WORKER = 2**31  # a CUDA context and a small problem, with room to spare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--budget", type=_seconds, default=300, metavar="SECONDS", help="when to stop (300)")
-    parser.add_argument("--timeout", type=_seconds, default=90, metavar="SECONDS", help="for one candidate (90)")
+    parser.add_argument("--budget", type=seconds, default=300, metavar="SECONDS", help="when to stop (300)")
+    parser.add_argument("--timeout", type=seconds, default=90, metavar="SECONDS", help="for one candidate (90)")
     parser.add_argument(
         "--classes",
         nargs="+",
@@ -47,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         sys.exit(f"granite-swa tune: cannot write {path}")
     saved = _saved(path, capability, named=args.output is not None)
 
-    count = max(1, min(len(os.sched_getaffinity(0)), 16, torch.cuda.mem_get_info()[0] // _BYTES_A_WORKER))
+    count = worker_count(_BYTES_A_WORKER)
     print(
         f"Tuning on {name} (sm_{capability}) for at most {args.budget:g} s, compiling in {count} processes", flush=True
     )
@@ -55,12 +57,15 @@ def run(args: argparse.Namespace) -> int:
     finished = []
     with Workers(count, args.timeout, preload=[trial.__name__, "triton"]) as workers:
         for class_name, winners in find_winners(args.classes, current, capability, workers, deadline):
+            if simulated():
+                continue
             saved = files.merged(saved, {class_name: winners})
             files.write(path, saved, capability, name)
             finished.append(class_name)
     if unfinished := [x for x in args.classes if x not in finished]:
         print(f"Left as they were: {' '.join(unfinished)}")
-    print(f"Saved {len(finished)} of {len(args.classes)} classes to {path}" if finished else "Saved nothing")
+    nothing = "Saved nothing, since a simulated device cannot choose for a GPU" if simulated() else "Saved nothing"
+    print(f"Saved {len(finished)} of {len(args.classes)} classes to {path}" if finished else nothing)
     return 0 if finished else 1
 
 
@@ -78,9 +83,3 @@ def _saved(path: Path, capability: int, named: bool) -> files.Table:
     except files.UnusableTableError as error:
         print(f"Replacing {path}: {error}")
         return {}
-
-
-def _seconds(text: str) -> float:
-    if not 0 < float(text) < 1e6:
-        raise argparse.ArgumentTypeError(f"must be a positive number of seconds, got {text!r}")
-    return float(text)

@@ -8,8 +8,8 @@ from typing import Any
 from ...backends.declaration import Pass
 from ...backends.registry import choices, owner
 from ...backends.tables.files import Entry, Table
+from ..workers import Failure, Workers
 from .trial import Trial, measure, warm
-from .workers import Failure, Workers
 
 PASSES: tuple[Pass, ...] = ("forward", "backward", "kvcache")
 COMPILE_SHARE = 0.7  # of the budget
@@ -60,7 +60,7 @@ def _time(trials: Sequence[Trial], workers: Workers, deadline: float) -> list[Tr
     for trial, result in workers.run(measure, trials, deadline, alone=True):
         _report(trial, result)
         if not isinstance(result, Failure):
-            timed.append((result, trial))
+            timed.append((result or 0, trial))
     return [trial for _, trial in sorted(timed, key=lambda pair: -pair[0])]
 
 
@@ -68,7 +68,7 @@ def _report(trial: Trial, result: Any) -> None:
     what = (
         f"{trial.varied} {json.dumps(trial.entry[trial.varied])}" if trial.varied else f"{trial.which}: {trial.backend}"
     )
-    print(
-        f"     dropped  {what}: {result.reason}" if isinstance(result, Failure) else f"{result:9.1f} us  {what}",
-        flush=True,
-    )
+    if isinstance(result, Failure):
+        print(f"     dropped  {what}: {result.reason}", flush=True)
+    else:
+        print(f"      passed  {what}" if result is None else f"{result:9.1f} us  {what}", flush=True)

@@ -10,21 +10,28 @@ from torch import Tensor
 
 from ... import oracle
 from ...backends import device, plans, tables
-from ...backends.declaration import Pass
+from ...backends.declaration import CLASSES, Pass
 from ...backends.dispatch import RefusedError
 from ...backends.problem import Gradients
 from ...backends.tables.files import Entry
 from ...ops.arguments import Attention
 from ...ops.attention import attention, attention_backward
-from .cache_trial import CACHE_LAYOUTS, prepare_cache
+from ..calls import WINDOW, CacheCall, Layer, padding
+from ..machine import simulated
 
 Shape = tuple[int, int, int]  # batch, queries, keys
-HEADS = 20, 4
-WINDOW = 128
 # The checked shapes have ragged edges, and several tiles for each block of a persistent kernel.
 CHECKED: dict[str, Shape] = {"window": (6, 1037, 1037), "full": (6, 1037, 1037), "decode": (3, 2, 333)}
 # A timed call must keep the GPU busy for longer than the host takes to make the next.
 TIMED: dict[str, Shape] = {"window": (4, 8192, 8192), "full": (2, 8192, 8192), "decode": (32, 1, 16384)}
+# Between them they take every path through a decode kernel.
+CACHE_LAYOUTS: list[dict[str, Any]] = [
+    {"queries": 1, "ring": True, "window": WINDOW},
+    {"queries": 16, "ring": True, "window": WINDOW},
+    {"queries": 6, "ring": True, "window": WINDOW, "num_splits": 2},
+    {"queries": 2, "page_size": 16, "num_splits": 1},
+    {"queries": 2, "page_size": 16, "fp8": True, "num_splits": 3},
+]
 
 
 class Trial(NamedTuple):
@@ -45,8 +52,8 @@ def warm(trial: Trial) -> None:
         torch.cuda.synchronize()  # so that a fault or a hang counts against this trial
 
 
-def measure(trial: Trial) -> float:
-    """Microseconds a call. Raises if the result is wrong."""
+def measure(trial: Trial) -> float | None:
+    """Microseconds a call, or None on a simulated device. Raises if the result is wrong."""
     import triton
 
     call, check = _prepare(trial, CHECKED)
@@ -58,23 +65,22 @@ def measure(trial: Trial) -> float:
                 call, check = _prepare(trial, CHECKED, **layout)
                 call()
                 check()
+    if simulated():
+        return None
     call = _prepare(trial, TIMED)[0]
     quartiles = triton.runtime.driver.active.get_benchmarker()(call, quantiles=[0.25, 0.5, 0.75], warmup=5, rep=20)
     return 1e3 * float(quartiles[1])
 
 
+def _layer(name: str) -> Layer:
+    kind = CLASSES[name]
+    return Layer(device.current().memory, dim=kind.dim, dtype=torch.bfloat16 if kind.bits == 16 else torch.float32)
+
+
 @functools.lru_cache(maxsize=2)
 def _inputs(name: str, shape: Shape) -> list[Tensor]:
-    """q, k, v, sinks and dout."""
-    _, dim, bits = name.split("/")
-    (batch, queries, keys), (heads, kv_heads), where = shape, HEADS, device.current().memory
-    dtype = torch.bfloat16 if bits == "16bit" else torch.float32
-    torch.manual_seed(0)
-    q, k, v, dout = (
-        torch.randn(batch, *size, int(dim[1:]), dtype=dtype, device=where)
-        for size in ((queries, heads), (keys, kv_heads), (keys, kv_heads), (queries, heads))
-    )
-    return [q, k, v, 2 + 2 * torch.randn(heads, device=where), dout]
+    batch, queries, keys = shape
+    return _layer(name).inputs((batch, queries), (batch, keys))
 
 
 def _layouts(trial: Trial) -> list[dict[str, Any]]:
@@ -82,23 +88,22 @@ def _layouts(trial: Trial) -> list[dict[str, Any]]:
     if trial.which == "kvcache":
         return CACHE_LAYOUTS
     (batch, queries, keys), where = CHECKED[trial.name.partition("/")[0]], device.current().memory
-    key_mask = torch.arange(keys, device=where).expand(batch, keys) >= keys // 5
-    key_mask[0, 1::3] = False
     shares = torch.tensor([0, 0.01, 0.01, 0.3, 0.95], device=where)
     cu_q, cu_k = ((shares * batch * length).int() for length in (queries, keys))
-    return [{"key_mask": key_mask}, {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}]
+    return [{"key_mask": padding(batch, keys, where)}, {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}]
 
 
-def _prepare(trial: Trial, shapes: dict[str, Shape], **layout: Any) -> tuple[Callable[[], None], Callable[[], None]]:
+def _prepare(trial: Trial, shapes: dict[str, Shape], **layout: Any) -> tuple[Callable[[], Any], Callable[[], None]]:
     """The call, and the check of its results."""
     work = trial.name.partition("/")[0]
     tables.table(device.current().capability)[trial.name] = trial.entry
     plans.clear()
+    torch.manual_seed(0)
     if trial.which == "kvcache":
         batch, queries, keys = shapes[work]
         queries = layout.pop("queries", 8 if trial.varied == "triton.chunk" else queries)
-        q, k, v, sinks, _ = _inputs(trial.name, (batch, queries, keys))
-        return prepare_cache(trial.backend, q, k, v, sinks, **layout)
+        cached = CacheCall(_layer(trial.name), [keys] * batch, [queries] * batch, backend=trial.backend, **layout)
+        return cached.attend, lambda: cached.check(cached.run())
     q, k, v, sinks, dout = _inputs(trial.name, shapes[work])
     window, left = (WINDOW, WINDOW - 1) if work == "window" else (None, None)
     key_mask, cu_q, cu_k = (layout.get(name) for name in ("key_mask", "cu_seqlens_q", "cu_seqlens_k"))

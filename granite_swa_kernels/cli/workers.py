@@ -3,33 +3,58 @@
 `multiprocessing.Pool` and `ProcessPoolExecutor` cannot stop one task, and lose the rest when a worker dies.
 """
 
+import math
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 Task = TypeVar("Task")
+_parent: Connection  # in a worker
 
 
 class Failure(NamedTuple):
     reason: str
 
 
+class _Note(NamedTuple):
+    content: Any
+
+
+def note(content: Any) -> None:
+    """From a worker: tells the listener of `Workers.run` something that must not be lost if the task never ends."""
+    _parent.send(_Note(content))
+
+
+def worker_count(gpu_bytes: int) -> int:
+    """One for each core, as far as the GPU has `gpu_bytes` free for each."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    return max(1, min(cores, 16, torch.cuda.mem_get_info()[0] // gpu_bytes if torch.cuda.is_available() else cores))
+
+
 def _serve(connection: Connection) -> None:
+    global _parent
+    _parent = connection
+    os.dup2(2, 1)  # what compilers print stays out of the command's own output
     while True:
         function, task = connection.recv()
         try:
             connection.send(function(task))
         except Exception as error:
             lines = str(error).strip().splitlines() or [""]
-            connection.send(Failure(f"{type(error).__name__}: {lines[0][:200]}"))
+            connection.send(Failure(f"{type(error).__name__}: {lines[0][:400]}"))
 
 
 class Workers:
-    def __init__(self, count: int, timeout: float, preload: Sequence[str] = ()) -> None:
-        self._count, self._timeout = count, timeout
+    """A process serves tasks until one fails, or with `reuse=False` only one. `preload` must not start CUDA."""
+
+    def __init__(self, count: int, timeout: float, preload: Sequence[str] = (), reuse: bool = True) -> None:
+        self._count, self._timeout, self._reuse = count, timeout, reuse
         self._context = multiprocessing.get_context("forkserver")  # a fresh worker then costs no imports
         self._context.set_forkserver_preload(list(preload))
         self._processes: dict[Any, BaseProcess] = {}
@@ -42,7 +67,13 @@ class Workers:
             self._stop(connection)
 
     def run(
-        self, function: Callable[[Task], Any], tasks: Sequence[Task], deadline: float, *, alone: bool = False
+        self,
+        function: Callable[[Task], Any],
+        tasks: Sequence[Task],
+        deadline: float = math.inf,
+        *,
+        alone: bool = False,
+        listener: Callable[[Task, Any], None] = lambda task, content: None,
     ) -> Iterator[tuple[Task, Any]]:
         """Each task with its result or `Failure`, until `deadline`. With `alone`, there is only one worker."""
         count = 1 if alone else self._count
@@ -66,8 +97,11 @@ class Workers:
                     result = Failure(f"no result within {self._timeout:g} s")
                 else:
                     continue
+                if isinstance(result, _Note):
+                    listener(task, result.content)
+                    continue
                 del busy[connection]
-                if isinstance(result, Failure):
+                if isinstance(result, Failure) or not self._reuse:
                     self._stop(connection)
                 yield task, result
         for connection in busy:

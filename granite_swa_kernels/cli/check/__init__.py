@@ -1,0 +1,1 @@
+"""`granite-swa check`."""

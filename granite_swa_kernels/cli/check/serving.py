@@ -1,0 +1,86 @@
+"""The parts that run on a KV cache."""
+
+import random
+from typing import Any
+
+import torch
+
+from ...api import attention, attention_varlen
+from ..calls import CacheCall, Results, same_bits
+from .size import Size
+from .verify import verify, watch
+
+
+def decode(
+    size: Size, *, queries: int = 1, alone: bool = False, layer: dict[str, Any] | None = None, **cache: Any
+) -> None:
+    lengths = _ragged(size, queries)[: 1 if alone else None]
+    call = CacheCall(size.layer(**layer or {}), lengths, [queries] * len(lengths), **cache)
+    verify(call.run, call.check, size.repeats)
+
+
+def prefill(size: Size, dim: int = 128, **cache: Any) -> None:
+    call = _mixed(size, dim, **cache)
+    verify(call.run, call.check, size.repeats)
+
+
+def graph(size: Size) -> str | None:
+    """A decode step is captured, and then replayed on other values, lengths and pages."""
+    if size.where != "cuda":
+        return "skipped: it needs a GPU"
+    lengths = _ragged(size, 1)
+    captured, other = (CacheCall(size.layer(), x, [1] * len(x), page_size=16) for x in (lengths, lengths[::-1]))
+    if any(use.backend == "eager" for use in watch(captured.run)[1]):
+        return "skipped: the eager backend cannot be captured"
+    with torch.cuda.graph(recorded := torch.cuda.CUDAGraph()):
+        results = captured.run()
+    for ours, theirs in ((captured.arguments, other.arguments), (captured.before, other.before)):
+        for name, x in ours.items():
+            x.copy_(theirs[name])
+
+    def replay() -> Results:
+        recorded.replay()
+        return dict(results)
+
+    verify(replay, other.check, size.repeats)
+    return None
+
+
+def invariant(size: Size, window: int | None) -> None:
+    """With `batch_invariant=True`, a serving step must give its tokens the bits that a training pass gives them."""
+    options: dict[str, Any] = {"window": window, "batch_invariant": True}
+    lengths = _ragged(size, 1)
+    steps = {
+        "a step with prefill chunks": _mixed(size, **options),
+        "a decode step": CacheCall(size.layer(), lengths, [1] * len(lengths), ring=bool(window), **options),
+    }
+    for step, call in steps.items():
+        verify(call.run, call.check, size.repeats)
+        served = call.run()
+        # Any queries will do for the earlier tokens.
+        q = torch.randn(len(call.k), *call.q.shape[1:], dtype=call.q.dtype, device=call.q.device)
+        shifts = (call.cu_k - call.cu_q)[1:].repeat_interleave(call.cu_q.diff())
+        rows = torch.arange(len(call.q), device=q.device) + shifts
+        q[rows] = call.q
+        out, lse = attention_varlen(q, call.k, call.v, call.cu_k, call.cu_k, call.sinks, return_lse=True, **options)
+        if not (same_bits(served["out"], out[rows]) and same_bits(served["lse"], lse[:, rows])):
+            raise AssertionError(f"{step} and a packed pass over the whole sequences give different bits")
+
+    last = slice(int(call.cu_k[-2]), None)
+    alone = attention(*(x[None, last].requires_grad_() for x in (q, call.k, call.v)), call.sinks, **options)
+    if not same_bits(alone[0].detach(), out[last]):
+        raise AssertionError("a sequence gets different bits alone and packed")
+
+
+def _ragged(size: Size, least: int) -> list[int]:
+    """One long sequence, which must be split, then one with nothing cached, and enough others to fill the GPU."""
+    others = [random.randint(least, 2 * size.length) for _ in range(0 if size.quick else size.processors // 2)]
+    return [(4 if size.quick else 8) * size.length, least, *others, size.length]
+
+
+def _mixed(size: Size, dim: int = 128, **options: Any) -> CacheCall:
+    """A server's step on pages: the end of one prompt, the whole of another, a draft, and decodes."""
+    chunk = max(size.length, 4 * size.processors)  # a shorter one is left to the decode kernel
+    others = _ragged(size, 4)
+    lengths, queries = [chunk + 150, *others], [chunk, 1, 4, *[1] * (len(others) - 3), others[-1]]
+    return CacheCall(size.layer(dim), lengths, queries, page_size=16, **options)

@@ -1,3 +1,0 @@
-from tests.hf.replaying import graphs
-
-__all__ = ["graphs"]

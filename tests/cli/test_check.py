@@ -1,0 +1,177 @@
+"""`check`."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import granite_swa_kernels
+from granite_swa_kernels import oracle
+from granite_swa_kernels.cli.backend_log import Use
+from granite_swa_kernels.cli.calls import Layer
+from granite_swa_kernels.cli.check import parts, timings, training, verify
+from granite_swa_kernels.cli.check.report import Outcome, report
+from granite_swa_kernels.cli.check.size import Size
+from granite_swa_kernels.cli.main import main
+from granite_swa_kernels.cli.workers import Failure
+
+PACKAGE = Path(granite_swa_kernels.__file__).parent
+ON_A_CPU = Size.of(torch.device("cpu"), quick=True)
+
+
+def check(arguments, module="granite_swa_kernels", **environment):
+    command = [sys.executable, "-m", module, "check", *arguments.split()]
+    return subprocess.run(command, cwd=PACKAGE.parent, env=os.environ | environment, capture_output=True, text=True)
+
+
+def rows(text):
+    """Each part's result and backends."""
+    table = re.findall(r"^\| (.*) \| (.*) \| (.*) \|$", text, re.MULTILINE)[1:]
+    return {part: (result, backends) for result, backends, names in table for part in names.split(", ")}
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """The parts run without a parent to send their notes to."""
+    for module in (verify, training):
+        monkeypatch.setattr(module, "note", lambda use: None)
+
+
+def test_a_hung_or_dead_part_costs_one_line_and_a_cpu_checks_no_kernel():
+    done = check("--only hangs dies ring graph timings --timeout 10", "tests.cli.damaged", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 1, done.stderr
+    assert rows(done.stdout) == {
+        "hangs": ("FAILED", ""),
+        "dies": ("FAILED", ""),
+        "ring": ("passed", "eager"),
+        "graph": ("skipped: it needs a GPU", ""),
+    }
+    assert "\n- **hangs** FAILED: `no result within 10 s`." in done.stdout
+    assert "\n- **dies** FAILED: `its process crashed`." in done.stdout
+    assert "NO KERNEL is checked or timed" in done.stdout
+    assert re.search(r"^\[ 4/4\] ", done.stderr, re.MULTILINE)
+
+
+def test_an_unknown_word_is_refused_before_anything_runs(monkeypatch):
+    monkeypatch.setenv("GRANITE_SWA_DISABLE", "hoper")
+    for command in ("check", "info"):
+        with pytest.raises(SystemExit, match=f"granite-swa {command}: GRANITE_SWA_DISABLE holds 'hoper'"):
+            main([command])
+
+
+@pytest.mark.parametrize(
+    ("name", "repeatable", "error", "message"),
+    [
+        ("out", False, 1e-6, "out differs between run 1 and run 3"),
+        ("dq", True, 1e-6, "dq differs between run 1 and run 3"),
+        ("dq", False, 1e-6, None),
+        ("dq", False, 1.0, "wrong"),
+        ("dq", False, torch.nan, "wrong"),
+    ],
+)
+def test_one_bad_run_among_the_repeats_is_found(name, repeatable, error, message, monkeypatch):
+    monkeypatch.setattr(verify, "watch", lambda run: (run(), {Use("hopper", "backward", False, repeatable)}))
+    errors, checked = iter([0, 0, error, 1e-7, 0]), []
+
+    def run():
+        return {name: torch.zeros(3) + next(errors)}
+
+    def hold(results):
+        checked.append(results[name].max().item())
+        assert checked[-1] < 1e-3, "wrong"
+
+    if message:
+        with pytest.raises(AssertionError, match=message):
+            verify.verify(run, hold, repeats=4)
+    else:
+        verify.verify(run, hold, repeats=4)
+        assert checked == [0, pytest.approx(error)]
+
+
+@pytest.mark.parametrize("fault", ["scale", "sinks"])
+def test_generate_fails_if_a_decode_step_is_wrong(fault, in_this_process, monkeypatch):
+    from granite_swa_kernels.backends.eager import launch
+
+    kvcache = launch.kvcache
+
+    def wrong(problem, *results):
+        changes = {"scale": 0.8 * problem.scale} if fault == "scale" else {"sinks": None}
+        kvcache(problem._replace(**changes), *results)
+
+    monkeypatch.setattr(launch, "kvcache", wrong)
+    with pytest.raises(AssertionError, match="logits are off"):
+        parts.PARTS["generate"](ON_A_CPU)
+
+
+def test_the_report_names_no_path_or_host(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "node-7.lab.example")
+    reason = "OSError: /home/ann lee/.triton/x.so: bad | `a`\non node-7.lab.example ('/tmp/ann lee', ~/b) in window/d64"
+    outcomes = {"full": Outcome(Failure(reason), {Use("cuda", "kvcache")}, frozenset({"cuda"}))}
+    text = report({"CUDA extension": "not loadable (/opt/ann/_C.so)"}, "", outcomes, "", frozenset({"torch"}))
+    assert "`OSError: PATH: bad / 'a' on HOST (PATH, PATH) in window/d64`" in text
+    assert "not loadable (PATH)" in text
+    assert "export GRANITE_SWA_DISABLE=cuda,torch\n" in text
+
+
+def test_the_report_takes_the_fastest_of_torchs_kernels_that_ran():
+    window, full, decode = timings.WORKS
+    times = {
+        window: {"ours": 500.0, "FlashAttention-2": 2000.0, "FlexAttention": 1500.0},
+        full: {"ours": 1000.0, "FlashAttention-2": 900.0, "cuDNN": Failure("no kernel")},
+    }
+    text = report({}, "", {}, times, frozenset())
+    assert "| 500 us | 1,500 us, FlexAttention | 3.00x |" in text
+    assert "| 1,000 us | 900 us, FlashAttention-2 | 0.90x |" in text
+    assert text.startswith("## granite-swa check: passed")
+    text = report({}, "", {}, times | {decode: {"ours": Failure("hung"), "cuDNN": Failure("hung")}}, frozenset())
+    assert "| FAILED: `hung` | none ran |" in text
+    assert text.startswith("## granite-swa check: FAILED")
+
+
+@pytest.mark.gpu
+@pytest.mark.core
+def test_the_kernels_pass(sized):
+    chosen = ["generate", "window", "graph"]
+    done = check(f"--quick --timeout 900 --only {' '.join(chosen)} timings")
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = rows(done.stdout)
+    assert [found[part][0] for part in chosen] == ["passed"] * 3
+    assert not any("eager" in backends for _, backends in found.values())
+    assert sized("not timed, since the device is simulated", " us | ") in done.stdout
+    assert sized(False, True) == bool(re.search(r"\d (us|ms|s)\b", done.stdout + done.stderr))
+    assert socket.gethostname() not in done.stdout
+    assert str(PACKAGE.parent) not in done.stdout
+
+
+@pytest.mark.gpu
+def test_broken_kernels_fail_and_the_report_gives_the_way_round():
+    done = check("--quick --timeout 900 --only sign sinks", "tests.cli.damaged")
+    window = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
+    assert done.returncode == 1, done.stderr
+    assert re.search(r"\*\*sign\*\* FAILED: .*the rotated q is off by .* passed without `triton`", done.stdout)
+    assert re.search(rf"\*\*sinks\*\* FAILED: .*out: largest error .* passed without `{window}`", done.stdout)
+    assert f"\nexport GRANITE_SWA_DISABLE={','.join(sorted({window, 'triton'}))}\n" in done.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("work", "kernel"),
+    [
+        pytest.param(work, kernel, marks=marks, id=f"{work}, {kernel}")
+        for work in (timings.Work(1, 200, 200, 128), timings.Work(1, 70, 70), timings.Work(2, 1, 70))
+        for kernel in work.kernels
+        for marks in [{"cuDNN": pytest.mark.real_gpu("cuDNN"), "FlashAttention-2": ()}.get(kernel, pytest.mark.slow)]
+    ],
+)
+def test_what_is_timed_is_that_attention_and_can_be_captured(work, kernel):
+    q, k, v, sinks, dout = Layer("cuda").inputs((work.batch, work.queries), (work.batch, work.keys))
+    torch.manual_seed(0)
+    results = dict(zip(("out", "dq", "dk", "dv"), timings.step(work, kernel)(), strict=False))
+    oracle.check(results, q, k, v, sinks if kernel == "ours" else None, dout=dout, window=work.window)
+    assert len(results) == (1 if work.queries == 1 else 4)
+    assert timings.microseconds(timings.Timed(work, kernel)) > 0
