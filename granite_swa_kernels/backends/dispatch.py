@@ -24,7 +24,7 @@ def run(which: Pass, problem: AnyProblem, requested: str, *results: Any) -> None
         try:
             return _plan(backend, which, problem, results)
         except BrokenError as error:
-            if requested != "auto" or _keeps_its_backend(problem):
+            if requested != "auto" or _keeps_its_backend(which, problem):
                 raise BrokenError(_cannot(backend.name, str(error))) from error
             _failed.add(_kernels(backend, which, problem))
             _warn(backend, error)
@@ -42,8 +42,9 @@ def decoding(problem: CacheProblem) -> Backend:
 
 
 def _plan(backend: Backend, which: Pass, problem: AnyProblem, results: tuple[Any, ...]) -> None:
+    launcher = getattr(backend.launchers(), which)
     with recording.attempt():
-        getattr(backend.launchers(), which)(problem, *results)
+        launcher(problem, *results)
 
 
 def _candidates(which: Pass, problem: AnyProblem, requested: str) -> Iterator[Backend]:
@@ -66,7 +67,7 @@ def _candidates(which: Pass, problem: AnyProblem, requested: str) -> Iterator[Ba
     if kernels and _serves(registry.DECLARED["triton"], which, problem):
         preferred = tables.preferred(problem, which) if isinstance(problem, (Problem, CacheProblem)) else ()
         yield from _usable(preferred, which, problem)
-    elif kernels and _invariant(problem) and "triton" not in off and not registry.unavailable("triton"):
+    elif kernels and _invariant(which, problem) and "triton" not in off and not registry.unavailable("triton"):
         yield from _candidates(which, problem, "triton")  # raises: eager's bits are not those of this GPU's other calls
     eager = registry.DECLARED["eager"]
     if reason := f"{switches.VARIABLE} names it" if "eager" in off else _refusal(eager, which, problem):
@@ -77,19 +78,20 @@ def _candidates(which: Pass, problem: AnyProblem, requested: str) -> Iterator[Ba
 def _usable(preferred: tuple[str, ...], which: Pass, problem: AnyProblem) -> Iterator[Backend]:
     for name in dict.fromkeys((*preferred, "triton")):
         backend = registry.DECLARED[name]
-        failed = _kernels(backend, which, problem) in _failed and not _keeps_its_backend(problem)
+        failed = _kernels(backend, which, problem) in _failed and not _keeps_its_backend(which, problem)
         passed_over = failed or name in switches.disabled()
         if not passed_over and _serves(backend, which, problem) and not backend.outrun(problem, which):
             yield backend
 
 
-def _keeps_its_backend(problem: AnyProblem) -> bool:
+def _keeps_its_backend(which: Pass, problem: AnyProblem) -> bool:
     """Backends differ in their dropout masks and their last bits, so one such call cannot change its backend alone."""
-    return _invariant(problem) or bool(getattr(problem, "dropout_p", 0))
+    return _invariant(which, problem) or bool(getattr(problem, "dropout_p", 0))
 
 
-def _invariant(problem: AnyProblem) -> bool:
-    return getattr(problem, "batch_invariant", False)
+def _invariant(which: Pass, problem: AnyProblem) -> bool:
+    """Gradients need only repeat, which `deterministic` asks for."""
+    return which != "backward" and getattr(problem, "batch_invariant", False)
 
 
 def _serves(backend: Backend, which: Pass, problem: AnyProblem) -> bool:
@@ -106,7 +108,7 @@ def _refusal(backend: Backend, which: Pass, problem: Any) -> str | None:
     registry.require(backend)
     if backend.architectures is not None and (reason := device.current().refusal(problem.q)):
         return reason
-    if _invariant(problem) and not backend.batch_invariant:
+    if _invariant(which, problem) and not backend.batch_invariant:
         return "it is not batch-invariant"
     if reason := backend.refusal(problem, which):
         return reason

@@ -10,6 +10,7 @@ from . import recording
 from .recording import Plan
 
 MOST_PLANS = 64  # of one op, for one set of optional arguments
+_MOST_TRIES = 32  # a new plan is stale already if another thread changed a setting meanwhile, or a library failed
 _stores: "weakref.WeakSet[Plans]" = weakref.WeakSet()
 
 
@@ -38,12 +39,12 @@ class Plans:
     def run(self, arguments: Any) -> Any:
         """Triton launches on the current device, so each plan requires that to be q's."""
         with torch.cuda.device_of(arguments.q):
-            if (results := self.replay(arguments)) is None:
+            for _ in range(_MOST_TRIES):
+                if (results := self.replay(arguments)) is not None:
+                    return results
                 plan = recording.record(self._on_device, arguments)
                 self.plans = plan, *self.plans[: MOST_PLANS - 1]
-                results = plan(arguments)
-        assert results is not None, "a setting changed while the call was planned"
-        return results
+        raise RuntimeError(f"no plan fits this call, though it was planned {_MOST_TRIES} times: settings keep changing")
 
     def _on_device(self, arguments: Any) -> Any:
         if arguments.q.is_cuda:

@@ -42,6 +42,8 @@ class Problem(NamedTuple):
     has_dlse: bool = False  # whether the backward pass is given a gradient of the LSE
     deterministic: bool = False  # whether its results must repeat to the bit, whatever torch's own setting
     batch_invariant: bool = False  # whether a token's results must not depend on the rest of the call
+    training: bool = False  # whether this is a backward pass, or one will follow
+    backend: str = "auto"  # as the caller named it
 
     @property
     def packed(self) -> bool:

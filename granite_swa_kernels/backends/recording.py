@@ -15,11 +15,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 Result = TypeVar("Result")
 Plan = Callable[[Any], Any]
 _current: ContextVar["Recording"] = ContextVar("recording")
 _LATE = frozenset({"known only once the steps run"})
+
+
+class StalePlanError(Exception):
+    """A step raises it once it has changed a `setting` of its plan. The call then starts again, on a new plan."""
 
 
 def _binary(symbol: str, function: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -166,6 +171,7 @@ class Recording:
         self.fixed: dict[str, str] = {}  # the variables that may have only one value, with its code
         self.conditions: dict[str, frozenset[str] | None] = {}  # statements, with the variables that they depend on
         self.steps: list[tuple[str, tuple[Any, ...]]] = []
+        self.settings: dict[str, Any] = {}  # each as it was first read, so that all decisions agree
         self._variables = 0
 
     def variable(self) -> str:
@@ -224,8 +230,11 @@ class Recording:
             *(f"        {line}" for line in tests),
             "    except (ValueError, RuntimeError):  # another number of dimensions, or a tensor without strides",
             "        return None",
-            *(f"    {line}" for line in steps),
-            f"    return {self.code(results)}",
+            "    try:",
+            *(f"        {line}" for line in steps),
+            f"        return {self.code(results)}",
+            f"    except {self.constant(StalePlanError)}:",
+            "        return None",
         ]
         source, scope = "\n".join(lines), self.constants | {"__name__": __name__}
         exec(compile(source, f"<plan of {__name__}>", "exec"), scope)
@@ -282,9 +291,11 @@ def each_call(function: Callable[..., Result], *arguments: Any) -> Result:
 
 def setting(function: Callable[..., Result], *arguments: Any) -> Result:
     """Reads state outside the call's arguments, such as one of torch's flags. The plan holds only while it stays so."""
-    value = function(*arguments)
-    if (recording := _current.get(None)) is not None:
-        recording.require(f"{recording.call(function, arguments)} == {recording.constant(value)}")
+    if (recording := _current.get(None)) is None:
+        return function(*arguments)
+    call = recording.call(function, arguments)
+    value: Result = recording.settings.setdefault(call, function(*arguments))
+    recording.require(f"{call} == {recording.constant(value)}")
     return value
 
 
@@ -308,13 +319,24 @@ def keep_alive(x: Any) -> None:
     _current.get().constant(x)
 
 
+class _NoRealTensors(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(result := func(*args, **kwargs or {}), Tensor):
+            raise TypeError(
+                f"a launcher called {func.__name__}, whose tensor all later calls would share: "
+                "call new_empty or new_zeros on a stand-in, or make it in a function given to recording.step"
+            )
+        return result
+
+
 @contextlib.contextmanager
 def attempt() -> Iterator[None]:
-    """If the block raises, the plan loses the steps that it added."""
+    """The block is a launcher's. If it raises, the plan loses the steps that it added."""
     steps = _current.get().steps
     count = len(steps)
     try:
-        yield
+        with _NoRealTensors():
+            yield
     except Exception:
         del steps[count:]
         raise

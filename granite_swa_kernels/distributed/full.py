@@ -113,13 +113,14 @@ class _Full(torch.autograd.Function):
         call: Call,
     ) -> Tensor:
         work = _Pass(q, k, v, seed, key_mask, call)
-        out, lse = ops.attention(*work.own(sinks))
+        attend = functools.partial(ops.attention, training=ctx.needs_input_grad[0])
+        out, lse = attend(*work.own(sinks))
         if work.packed:
             out, lse = out[None], lse[None]
         out = out.to(lse.dtype)
         for _, blocks in work.others():
             for rows, arguments in blocks:
-                merge_into(at(out, rows), at(lse, rows, 2), *ops.attention(*arguments))
+                merge_into(at(out, rows), at(lse, rows, 2), *attend(*arguments))
         result: Tensor = out.to(q.dtype)
         ctx.save_for_backward(result, lse, sinks, q, k, v, seed, key_mask)
         ctx.call = call

@@ -32,6 +32,7 @@ class Attention(NamedTuple):
     backend: str
     deterministic: bool = False  # whether the gradients must repeat to the bit, whatever torch's own setting
     batch_invariant: bool = False
+    training: bool = False  # the op's autograd sets it: a compiled graph's tensors do not tell
 
 
 def _after(name: str, record: Any, **first: Any) -> Any:

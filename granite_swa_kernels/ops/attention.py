@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,23 +14,21 @@ from ..backends.recording import step
 from . import flops
 from .arguments import Attention, AttentionBackward
 from .checks import check_results, checked_problem
-from .op import Op, apply, library, refuse_forward_mode
+from .op import Op, Run, apply, refusing_backward, uncast
 
 Results = tuple[Tensor, Tensor]
 _OPTIONS = Attention._fields.index("q_offset")  # the fields before it are tensors
+_TRAINING = Attention._fields.index("training")
 
 
 def attend(a: Attention) -> Results:
     """What every interface calls, with values of any type. It draws the dropout seed."""
-    if (run := FORWARD.direct(a)) is not None and not a.dropout_p:
-        return _with_autograd(a, run)
-    a = FORWARD.converted(a)
-    return _run_forward(a._replace(seed=torch.randint(2**62, (), device=a.q.device)) if a.dropout_p else a)
-
-
-def _run_forward(a: Attention) -> Results:
-    run = FORWARD.direct(a)
-    return attention(*a) if run is None else _with_autograd(a, run)
+    if type(a.dropout_p) is not float or a.dropout_p or (results := FORWARD.directly(a)) is None:
+        a = FORWARD.converted(a)
+        if a.dropout_p:
+            a = a._replace(seed=torch.randint(2**62, (), device=a.q.device))
+        results = FORWARD.directly(a) or attention(*a)
+    return results  # type: ignore[no-any-return]
 
 
 def _forward(a: Attention) -> Results:
@@ -81,8 +80,8 @@ class _Attention(torch.autograd.Function):
     """`torch.library.register_autograd` takes time quadratic in an op's arguments: here 60 us on every call."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, a: Attention, run: Any) -> Any:
-        results = run(a)
+    def forward(ctx: Any, a: Attention, run: Run, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Any:
+        results = run(tuple.__new__(Attention, (*a[:_TRAINING], True, *a[_TRAINING + 1 :])))  # `_replace` is slow
         ctx.save_for_backward(*results, *a[:_OPTIONS])
         ctx.options = a[_OPTIONS:]
         ctx.set_materialize_grads(False)
@@ -92,50 +91,42 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
         a = AttentionBackward(out, lse, torch.zeros_like(out) if dout is None else dout, dlse, *tensors, *ctx.options)
-        dq, dk, dv, dsinks = _run_backward(a)
-        return dq, dk, dv, None if a.sinks is None else dsinks, None, None
+        dq, dk, dv, dsinks = BACKWARD.directly(a) or attention_backward(*a)
+        return None, None, dq, dk, dv, None if a.sinks is None else dsinks
 
 
-def _with_autograd(a: Attention, run: Callable[[Attention], Results]) -> Results:
+def _with_autograd(a: Attention, run: Run) -> Any:
     q, k, v, sinks = a.q, a.k, a.v, a.sinks
-    refuse_forward_mode("attention", q, k, v, sinks)
     if torch.is_grad_enabled() and (
         q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
     ):
-        return apply(_Attention, q, k, v, sinks, a, run)  # type: ignore[no-any-return]
+        return apply(_Attention, a, run, q, k, v, sinks)
     return run(a)
 
 
-def _run_backward(a: Any) -> Any:
-    run = None if torch.is_grad_enabled() else BACKWARD.direct(a)
-    return attention_backward(*a) if run is None else run(a)
-
-
-def _second_gradients(ctx: Any, *grads: Tensor) -> None:
-    raise NotImplementedError("granite_swa attention has no second derivative")
-
-
-def _cast(a: Attention) -> Attention:
+def _cast(a: Attention, dtype: torch.dtype) -> Attention:
     """q, k and v alone: `torch.library.register_autocast` would round the sinks too, and to one fixed dtype."""
-    q, k, v = autocast_inputs((a.q, a.k, a.v))
-    return a._replace(q=q, k=k, v=v)
+    if a.q.dtype is a.k.dtype is a.v.dtype is dtype:
+        return a
+    return a._make((*autocast_inputs(a[:3], dtype), *a[3:]))
 
 
-def autocast_inputs(tensors: Sequence[Tensor]) -> list[Tensor]:
-    dtype = torch.get_autocast_dtype(tensors[0].device.type)
-    return [x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors]
+def autocast_inputs(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
+    dtype = dtype or torch.get_autocast_dtype(tensors[0].device.type)
+    return [
+        x.to(dtype=dtype) if x.dtype not in (dtype, torch.float64) and x.is_floating_point() else x for x in tensors
+    ]
 
 
-FORWARD = Op("attention", Attention, _forward, _forward_fake, results=2)
-BACKWARD = Op(
-    "attention_backward", AttentionBackward, _backward, lambda a: tuple(Gradients.empty(a.q, a.k, a.v, a.sinks)), 4
-)
+def _backward_fake(a: Any) -> tuple[Tensor, ...]:
+    return tuple(Gradients.empty(a.q, a.k, a.v, a.sinks))
+
+
+_first_order = partial(refusing_backward, "granite_swa attention has no second derivative")
+FORWARD = Op("attention", Attention, _forward, _forward_fake, 2, _with_autograd, _cast)
+BACKWARD = Op("attention_backward", AttentionBackward, _backward, _backward_fake, 4, _first_order, uncast)
 attention: Callable[..., Results] = FORWARD.overload
 attention_backward = BACKWARD.overload
 
-FORWARD.register_autograd(_with_autograd)
-FORWARD.register_autocast(_cast, _run_forward)
 FORWARD.register_flops(lambda a: flops.forward_flops(checked_problem(a)))
-torch.library.register_autograd(attention_backward, _second_gradients, lib=library)
-BACKWARD.register_autocast(lambda a: a, _run_backward)
 BACKWARD.register_flops(lambda a: flops.backward_flops(checked_problem(a)))

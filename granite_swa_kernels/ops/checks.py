@@ -48,6 +48,7 @@ def checked_problem(a: Attention) -> Problem:
         seed=a.seed if a.dropout_p else None,
         q_offset=k.shape[-3] - q.shape[-3] if a.q_offset is None else a.q_offset,
         deterministic=a.deterministic or a.batch_invariant,
+        training=a.training or hasattr(a, "dout"),
         has_dlse=getattr(a, "dlse", None) is not None,
         **checked_scoring(a),
     )

@@ -1,6 +1,6 @@
 """`torch.ops.granite_swa.attention_with_kvcache`."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from . import flops
 from .arguments import KVCache, KVCacheOut
 from .cache_checks import check_out, checked_cache_problem
 from .checks import FLOATS
-from .op import Op, apply
+from .op import Op, Run, refusing_backward, requiring_gradients
 
 Results = tuple[Tensor, Tensor]
 _NO_GRADIENT = "attention_with_kvcache has no gradient, and an input requires one: call it under torch.no_grad()"
@@ -22,12 +22,14 @@ def attend(a: Any) -> Any:
     """What every interface calls, with values of any type. A `KVCache` gives `Results`, and a `KVCacheOut` the LSE."""
     read, append = (READ, APPEND) if isinstance(a, KVCache) else (READ_OUT, APPEND_OUT)
     op = read if a.k is None else append
-    if (run := op.direct(a)) is None and (run := op.direct(a := op.converted(a))) is None:
-        inference = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
-        if torch.is_grad_enabled() and not inference and _requiring_gradients(a):
-            raise NotImplementedError(_NO_GRADIENT)
-        return op.overload(*a)
-    return _with_autograd(a, run)
+    if (results := op.directly(a, _without_gradient)) is None:
+        results = op.directly(a := op.converted(a), _without_gradient)
+    if results is not None:
+        return results
+    inference = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    if torch.is_grad_enabled() and not inference and requiring_gradients(a):
+        raise NotImplementedError(_NO_GRADIENT)
+    return op.overload(*a)
 
 
 def _attend(a: KVCache) -> Results:
@@ -54,61 +56,33 @@ def _fake_out(a: Any) -> Tensor:
     return empty_lse(a.q)
 
 
-def _requiring_gradients(a: Any) -> list[Tensor]:
-    return [x for x in a if isinstance(x, Tensor) and x.requires_grad]
-
-
-class _RefusesBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, a: KVCache, run: Any, *inputs: Tensor) -> Any:
-        return _with_autograd(a, run)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
+def _without_gradient(a: Any, run: Run) -> Any:
+    if torch.is_grad_enabled() and requiring_gradients(a):
         raise NotImplementedError(_NO_GRADIENT)
+    return run(a)
 
 
-def _in_a_program(a: KVCache, run: Callable[[Any], Any]) -> Any:
-    """A step that was exported under `no_grad` may be called without it, so the op refuses only a backward pass."""
-    if torch.is_grad_enabled() and (inputs := _requiring_gradients(a)):
-        return apply(_RefusesBackward, a, run, *inputs)
-    return _with_autograd(a, run)
-
-
-def _with_autograd(a: Any, run: Callable[[Any], Any]) -> Any:
-    if torch.is_grad_enabled() and _requiring_gradients(a):
-        raise NotImplementedError(_NO_GRADIENT)
-    results = run(a)
-    if a.k is not None:
-        torch._C._increment_version((a.k_cache, a.v_cache))  # so that autograd notices if it saved the old contents
-    if not isinstance(a, KVCache):
-        torch._C._increment_version((a.out,))
-    return results
-
-
-def _cast(a: KVCache) -> KVCache:
+def _cast(a: KVCache, dtype: torch.dtype) -> KVCache:
     """A cache cannot be cast, so q, k and v take its dtype."""
-    dtype = torch.get_autocast_dtype(a.q.device.type) if a.k_cache.dtype == FP8 else a.k_cache.dtype
-    new: dict[str, Any] = {"q": a.q, "k": a.k, "v": a.v}
-    return a._replace(**{name: x.to(dtype) for name, x in new.items() if x is not None and x.dtype in FLOATS})
+    dtype = dtype if a.k_cache.dtype == FP8 else a.k_cache.dtype
+    new: dict[str, Any] = {}
+    for name, x in (("q", a.q), ("k", a.k), ("v", a.v)):
+        if x is not None and x.dtype is not dtype and x.dtype in FLOATS:
+            new[name] = x.to(dtype=dtype)
+    return a._replace(**new) if new else a
 
 
 _CACHES = "k_cache", "v_cache"
-APPEND = Op("attention_with_kvcache", KVCache, _attend, _fake, results=2, written=_CACHES)
+# A step that was exported under `no_grad` may be called without it, so these two ops refuse only a backward pass.
+_WITH_RESULT = KVCache, _attend, _fake, 2, partial(refusing_backward, _NO_GRADIENT), _cast
+APPEND = Op("attention_with_kvcache", *_WITH_RESULT, written=_CACHES)
 # For calls without k and v. Inductor may copy a whole cache around an op that says it writes it.
-READ = Op("_read_kvcache", KVCache, _attend, _fake, results=2)
+READ = Op("_read_kvcache", *_WITH_RESULT)
 # An op may not return one of its arguments, so these return the LSE alone.
-APPEND_OUT = Op("_attention_with_kvcache_out", KVCacheOut, _attend_out, _fake_out, results=1, written=("out", *_CACHES))
-READ_OUT = Op("_read_kvcache_out", KVCacheOut, _attend_out, _fake_out, results=1, written=("out",))
+_WITH_OUT = KVCacheOut, _attend_out, _fake_out, 1, _without_gradient, _cast
+APPEND_OUT = Op("_attention_with_kvcache_out", *_WITH_OUT, written=("out", *_CACHES))
+READ_OUT = Op("_read_kvcache_out", *_WITH_OUT, written=("out",))
 attention_with_kvcache, read_kvcache = APPEND.overload, READ.overload
 
-
-def _register(op: Op) -> None:
-    autograd = _in_a_program if op.record is KVCache else _with_autograd
-    op.register_autograd(autograd)
-    op.register_autocast(_cast, lambda a: op.overload(*a) if (run := op.direct(a)) is None else autograd(a, run))
-    op.register_flops(lambda a: flops.cache_flops(checked_cache_problem(a)))
-
-
 for _op in (APPEND, READ, APPEND_OUT, READ_OUT):
-    _register(_op)
+    _op.register_flops(lambda a: flops.cache_flops(checked_cache_problem(a)))

@@ -1,6 +1,6 @@
 """`torch.ops.granite_swa._project`, the step of `generate` at batch 1. It is no part of the public interface."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,13 +8,11 @@ from torch import Tensor
 from ..backends import dispatch
 from ..backends.problem import ProjectionProblem
 from .checks import FLOATS, check_tensor
-from .op import Op
+from .op import Op, Run, requiring_gradients, uncast
 
 
 def project(a: ProjectionProblem) -> Tensor:
-    if (run := PROJECT.direct(a)) is None and (run := PROJECT.direct(a := PROJECT.converted(a))) is None:
-        return PROJECT.overload(*a)  # type: ignore[no-any-return]
-    return _with_autograd(a, run)
+    return PROJECT.call(a)  # type: ignore[no-any-return]
 
 
 def _project(a: ProjectionProblem) -> Tensor:
@@ -50,8 +48,8 @@ def _checked_result(a: ProjectionProblem) -> Tensor:
     return x.new_empty(total)
 
 
-def _with_autograd(a: ProjectionProblem, run: Callable[[ProjectionProblem], Tensor]) -> Tensor:
-    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in a):
+def _with_autograd(a: ProjectionProblem, run: Run) -> Any:
+    if torch.is_grad_enabled() and requiring_gradients(a):
         raise NotImplementedError("_project has no gradient, and an input requires one: call it under torch.no_grad()")
     return run(a)
 
@@ -60,7 +58,5 @@ def _flops(a: ProjectionProblem) -> int:
     return 2 * sum(x.numel() for x in (a.weight, a.gate, a.k_weight, a.v_weight) if x is not None)
 
 
-PROJECT = Op("_project", ProjectionProblem, _project, _checked_result, results=1)
-PROJECT.register_autograd(_with_autograd)
-PROJECT.register_autocast(lambda a: a, project)
+PROJECT = Op("_project", ProjectionProblem, _project, _checked_result, 1, _with_autograd, uncast)
 PROJECT.register_flops(_flops)

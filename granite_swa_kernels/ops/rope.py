@@ -9,15 +9,14 @@ from torch import Tensor
 from ..backends import dispatch
 from .arguments import Rope
 from .checks import checked_rope_problem
-from .op import Op, apply, refuse_forward_mode
+from .op import Op, Run, apply
 
 Results = tuple[Tensor, Tensor]
 
 
 def rotate(a: Rope) -> Results:
     """What every interface calls, with values of any type."""
-    run = ROPE.direct(a)
-    return rope(*ROPE.converted(a)) if run is None else _with_autograd(a, run)
+    return ROPE.call(a)  # type: ignore[no-any-return]
 
 
 def _rotate(a: Rope) -> Results:
@@ -40,26 +39,24 @@ class _Rope(torch.autograd.Function):
     """The gradient of a rotation is the opposite rotation, so neither q nor k is saved."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, a: Rope, run: Any) -> Any:
+    def forward(ctx: Any, a: Rope, run: Run, q: Tensor, k: Tensor) -> Any:
         ctx.save_for_backward(a.cos, a.sin)
         ctx.options = not a.inverse, a.backend
         return run(a)
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
-        return *rotate(Rope(dq, dk, *ctx.saved_tensors, *ctx.options)), None, None
+        return None, None, *rotate(Rope(dq, dk, *ctx.saved_tensors, *ctx.options))
 
 
-def _with_autograd(a: Rope, run: Callable[[Rope], Results]) -> Results:
-    refuse_forward_mode("rope", a.q, a.k, a.cos, a.sin)
+def _with_autograd(a: Rope, run: Run) -> Any:
     if torch.is_grad_enabled():
         if a.cos.requires_grad or a.sin.requires_grad:
             raise NotImplementedError("granite_swa rope has no gradient for cos and sin, and these require one")
         if a.q.requires_grad or a.k.requires_grad:
-            return apply(_Rope, a.q, a.k, a, run)  # type: ignore[no-any-return]
+            return apply(_Rope, a, run, a.q, a.k)
     return run(a)
 
 
-ROPE = Op("rope", Rope, _rotate, _fake, results=2)
+ROPE = Op("rope", Rope, _rotate, _fake, 2, _with_autograd)
 rope: Callable[..., Results] = ROPE.overload
-ROPE.register_autograd(_with_autograd)

@@ -1,24 +1,19 @@
 """A plan serves the calls that it is right for, and no other."""
 
 import contextlib
+import dataclasses
 import gc
 import math
-import os
-import subprocess
 import sys
 import weakref
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
 from granite_swa_kernels import apply_rope, attention, attention_varlen, attention_with_kvcache, oracle
-from granite_swa_kernels.backends import plans, recording
+from granite_swa_kernels.backends import plans, recording, registry
 from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_with_kvcache
-from granite_swa_kernels.ops import kvcache
-from granite_swa_kernels.ops.arguments import KVCache
-from tests import simulated_extension
 from tests.caches import cache_call
 from tests.support import LAYOUTS, attend, packed_call, random_call
 
@@ -97,9 +92,8 @@ def test_a_new_mix_takes_few_python_calls(cache_backend, device, half):
     call.check(*results)
 
 
-def test_the_other_interfaces_take_few_python_calls(auto_as_on_a_gpu, runner, device, half):
-    if runner == "ptxsim":
-        simulated_extension.install()
+@pytest.mark.gpu
+def test_the_other_interfaces_take_few_python_calls(device, half):
     q, k, v, sinks = random_call(device, half, (2, 150)).inputs
     table = torch.ones(1, 150, 64, dtype=half, device=device)
     for call in (
@@ -111,6 +105,19 @@ def test_the_other_interfaces_take_few_python_calls(auto_as_on_a_gpu, runner, de
         with python_calls() as calls:
             call()
         assert len(calls) <= 40
+
+
+@pytest.mark.gpu
+@pytest.mark.core
+def test_autocast_adds_few_python_calls(device, half):
+    call, counts = random_call(device, half, (2, 40), window=128), []
+    call.run("auto")
+    for enabled in (False, True):
+        with torch.autocast("cuda", half, enabled), torch.autograd.set_multithreading_enabled(False):
+            with python_calls() as calls:
+                call.run("auto")
+            counts.append(len(calls))
+    assert counts[1] == counts[0] + 2  # each pass's cast
 
 
 def odd_strides(x):
@@ -205,37 +212,81 @@ def test_the_store_is_bounded_and_keeps_no_tensor():
     assert alive() is None
 
 
-class OnCuda(torch.Tensor):
-    """Recording runs no step, so it can be shown tensors that only say that they are on a GPU."""
-
-    device, is_cuda = torch.device("cuda", 1), True
-
-
-def test_a_plan_holds_only_on_its_device(cache_backend, runner, monkeypatch):
-    if runner == "gpu":
-        pytest.skip("test_gpu.py has the real case")
-    current = [1]
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[0], raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
-    monkeypatch.setattr("granite_swa_kernels.backends.device.Device.refusal", lambda *_: None)
-    for module in ("common.launching.step", "cuda.launch.step", "eager.launch.kvcache"):
-        monkeypatch.setattr(f"granite_swa_kernels.backends.{module}", lambda *_: None)
-    call = cache_call("cpu", torch.float16, [9, 30], new=0)
-    q, k, v = (x.as_subclass(OnCuda) for x in call.inputs[:3])
-    a = KVCache(q, k, v, *[None] * 8, 9, False, None, 0, None, None, None, cache_backend)
-    plan = recording.record(plans.Plans(kvcache._attend)._on_device, a)
-    current[0] = 0
-    assert plan(a) is None
-    current[0] = 1
-    assert plan(a._replace(q=call.q)) is None
-    assert plan(a)[0].shape == q.shape
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_plan_holds_only_on_its_device(cache_backend):
+    for inputs, current in ((1, 1), (1, 0), (0, 0), (0, 1)):
+        call = cache_call(f"cuda:{inputs}", torch.bfloat16, [9, 30])
+        with torch.cuda.device(current):
+            call.verify(cache_backend)
 
 
-def test_tritons_own_launcher_gets_from_a_plan_what_it_gets_from_triton(runner):
-    if runner != "ptxsim":
-        pytest.skip("on a GPU every test shows this")
-    script, root = Path(__file__).with_name("stub_libcuda.py"), Path(__file__).parents[2]
-    done = subprocess.run(
-        [sys.executable, script], env=os.environ | {"PYTHONPATH": str(root)}, capture_output=True, text=True
-    )
-    assert done.stdout.strip() == "same", done.stderr[-3000:]
+def test_a_setting_that_changes_while_a_call_is_planned_costs_only_another_plan(monkeypatch):
+    """As if another thread had changed it."""
+    flag, seen = [0], []
+
+    def refusal(problem, which):
+        first = recording.setting(read)
+        flag[0] = 1
+        seen.append((first, recording.setting(read)))
+
+    def read():
+        return flag[0]
+
+    monkeypatch.setitem(registry.DECLARED, "eager", dataclasses.replace(registry.DECLARED["eager"], refusal=refusal))
+    assert torch.equal(attention(X, X, X), X)
+    assert seen == [(0, 0), (1, 1)]
+
+
+def test_a_launcher_may_not_make_a_real_tensor(monkeypatch):
+    def forward(problem, out, lse):
+        recording.step(print, torch.zeros(1).data_ptr())
+
+    monkeypatch.setattr(registry.DECLARED["eager"].launchers(), "forward", forward)
+    with pytest.raises(TypeError, match="a launcher called zeros, whose tensor all later calls would share"):
+        attention(X, X, X)
+
+
+def kinds_of_call(tokens):
+    """Functions that give tensors, by the kernels that they launch."""
+    torch.manual_seed(0)
+    dense, packed = random_call("cuda", torch.bfloat16, (2, tokens)), packed_call("cuda", torch.bfloat16, [7, tokens])
+    window = dense.replace(options={"window": 128})
+    mix = cache_call("cuda", torch.bfloat16, [9, 30], [1, tokens], page_size=16, slots=256)
+    table = torch.rand(1, tokens, 64, dtype=torch.bfloat16, device="cuda")
+    return {
+        "hopper": lambda: [*window.run("hopper").values(), *(x for n, x in dense.run("hopper").items() if n != "dq")],
+        "triton": lambda: [*window.run("triton").values(), *apply_rope(dense.q, dense.k, table, table)],
+        "packed": lambda: attend(*packed.inputs, **packed.options),
+        "cache": lambda: attention_with_kvcache(*mix.inputs, return_lse=True, **mix.options),
+    }
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [pytest.param("triton", marks=pytest.mark.core), "hopper", "packed", "cache"])
+def test_a_plan_launches_what_triton_itself_would(kind, recorded, monkeypatch):
+    """The plan is from another length. Triton's own way shows by its hook."""
+    hooked, launches = [], [] if recorded is None else recorded.launches
+    if kind == "hopper" and (reason := registry.unavailable(kind)):
+        pytest.skip(reason)
+
+    def outcome(call):
+        launches.clear()
+        results = [x.cpu() for x in call()]
+        return results, [(x.ptx, x.grid, x.block, x.shared_bytes, x.dependent, x.written_bytes) for x in launches]
+
+    monkeypatch.setattr("triton.knobs.runtime.launch_enter_hook", hooked.append)
+    monkeypatch.setattr("granite_swa_kernels.backends.common.launching.NEWEST_TESTED", (99, 0))
+    kinds_of_call(150)[kind]()
+    with python_calls():  # which allows no new plan
+        results, direct = outcome(kinds_of_call(171)[kind])
+    assert not hooked
+    plans.clear()
+    if kind == "triton":
+        monkeypatch.setattr("granite_swa_kernels.backends.common.launching.NEWEST_TESTED", (3, 5))
+    else:
+        monkeypatch.setenv("GRANITE_SWA_DISABLE", "direct_launch")
+    expected, own = outcome(kinds_of_call(171)[kind])
+    assert hooked
+    assert direct == own
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)

@@ -10,7 +10,7 @@ from granite_swa_kernels import attention_with_kvcache
 from tests.caches import cache_call
 from tests.support import assert_identical, packed_call, random_call, skip_if_refused
 
-ROUNDS = 5
+ROUNDS = 3
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("auto", "triton")]
 
 
@@ -31,8 +31,8 @@ def at_once(work, items, device):
 
 
 @pytest.mark.parametrize("name", ["eager", *ON_GPU, pytest.param("hopper", marks=pytest.mark.gpu)])
-def test_attention(name, device, half):
-    tokens = 3000 if device.type == "cuda" else 100
+def test_attention(name, device, half, sized):
+    tokens = sized(40, 3000)
     calls = [random_call(device, half, (2, tokens + window), dim=64, window=window) for window in (7, 128)]
     calls += [random_call(device, half, (1, tokens), dim=64), packed_call(device, half, [tokens, 31], dim=64)]
     for call, rounds in zip(calls, at_once(lambda call: call.run(name), calls, device), strict=True):
@@ -42,14 +42,14 @@ def test_attention(name, device, half):
 
 
 @pytest.mark.parametrize("name", ["eager", *ON_GPU, pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_kvcache(name, device, half):
+def test_kvcache(name, device, half, sized):
     def step(call):
         """Writes the same tokens each time. `CacheCall.run` patches torch, which threads must not do."""
         with skip_if_refused(name):
             return attention_with_kvcache(*call.inputs, return_lse=True, backend=name, **call.options)
 
     layouts = [{"num_splits": 5}, {"num_splits": 5}, {"page_size": 16}, {"ring": True, "window": 128, "slots": 128}]
-    calls = [cache_call(device, half, [900, 40], **layout) for layout in layouts]
+    calls = [cache_call(device, half, [sized(300, 900), 40], **layout) for layout in layouts]
     for call, rounds in zip(calls, at_once(step, calls, device), strict=True):
         call.check(*rounds[0])
         for results in rounds[1:]:

@@ -29,15 +29,10 @@ def _never_refused(monkeypatch):
     monkeypatch.setattr("tests.support.MAY_REFUSE", ())
 
 
-@pytest.fixture(params=["as it is", "with the GPU's fold"])
-def fold(request, runner):
-    if request.param != "as it is":
-        if runner == "gpu":
-            pytest.skip("the same")
-        request.getfixturevalue("auto_as_on_a_gpu")
+ON_BOTH = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-@pytest.mark.usefixtures("fold")
+@ON_BOTH
 @pytest.mark.parametrize("case", DENSE)
 def test_dense(case, device, half):
     queries, keys, options = DENSE[case]
@@ -46,7 +41,7 @@ def test_dense(case, device, half):
         call.replace(sinks=sinks).verify("torch")
 
 
-@pytest.mark.usefixtures("fold")
+@ON_BOTH
 @pytest.mark.parametrize("causal", [True, False])
 def test_packed(causal, device, half):
     """Empty sequences, rows with no key, keys with no query, and NaN in the rows of no sequence."""
@@ -119,22 +114,24 @@ def test_the_gpu_calls_fit_torchs_schemas_and_shapes(library, monkeypatch):
         assert [x.shape for x in backward(problem, out, lse, out)] == [q.shape, k.shape, k.shape]
 
 
-def test_auto_takes_it_for_full_layers_off_hopper(auto_as_on_a_gpu, runner):
-    if runner != "ptxsim":
-        pytest.skip("needs the simulator")
+@pytest.mark.gpu
+@pytest.mark.core
+def test_auto_takes_it_for_full_layers_off_hopper(recorded):
+    if recorded is None or torch.cuda.get_device_capability() == (9, 0):
+        pytest.skip("needs a simulated GPU other than sm_90")
 
     def kernels(call):
-        with pytest.importorskip("ptxsim").device("sm_80") as simulator:
-            call.verify("auto")
-        return [launch.name for launch in simulator.launches][1:-1]
+        recorded.launches.clear()
+        call.verify("auto")
+        return [launch.name for launch in recorded.launches][1:-1]
 
     ours, theirs = ["backward_queries", "backward_keys"], ["row_statistics"]
-    full = random_call("cpu", torch.bfloat16, (2, 150), heads=(5, 1))
+    full = random_call("cuda", torch.bfloat16, (2, 150), heads=(5, 1))
     assert kernels(full.replace(dlse=None)) == theirs
     assert kernels(full) == ours
     assert kernels(full.replace(dlse=None, options={"window": 128})) == ours
-    assert kernels(packed_call("cpu", torch.bfloat16, [1030], heads=(5, 1)).replace(dlse=None)) == theirs
-    assert kernels(packed_call("cpu", torch.bfloat16, [50, 50], heads=(5, 1)).replace(dlse=None)) == ours
+    assert kernels(packed_call("cuda", torch.bfloat16, [1030], heads=(5, 1)).replace(dlse=None)) == theirs
+    assert kernels(packed_call("cuda", torch.bfloat16, [50, 50], heads=(5, 1)).replace(dlse=None)) == ours
     torch.use_deterministic_algorithms(True)
     try:
         assert kernels(full.replace(dlse=None)) == ours
@@ -143,12 +140,14 @@ def test_auto_takes_it_for_full_layers_off_hopper(auto_as_on_a_gpu, runner):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["CUDNN_ATTENTION", "FLASH_ATTENTION"])
-def test_each_of_torchs_kernels_in_a_cuda_graph(kernel, device, monkeypatch):
+@pytest.mark.parametrize(
+    "kernel", [pytest.param("CUDNN_ATTENTION", marks=pytest.mark.real_gpu("cuDNN")), "FLASH_ATTENTION"]
+)
+def test_each_of_torchs_kernels_in_a_cuda_graph(kernel, device, sized, monkeypatch):
     from .test_gpu import capture
 
     monkeypatch.setattr("tests.support.MAY_REFUSE", ("torch",))
-    call = random_call(device, torch.bfloat16, (2, 3001), heads=(20, 4)).replace(dlse=None)
+    call = random_call(device, torch.bfloat16, (2, sized(70, 3001)), heads=(20, 4)).replace(dlse=None)
     with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, kernel)):
         graph, results = capture(lambda: call.run("torch"))
     call.q.normal_()

@@ -152,12 +152,6 @@ def test_a_second_derivative_is_refused():
         dq.sum().backward()
 
 
-def test_forward_mode_differentiation_is_refused():
-    q, k, v, sinks = random_call("cpu", torch.float32, (1, 4), dim=8).inputs
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
-        attention(torch.autograd.forward_ad.make_dual(q, q), k, v, sinks)
-
-
 @pytest.mark.parametrize(
     "make",
     [

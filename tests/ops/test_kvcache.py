@@ -1,10 +1,12 @@
 """`attention_with_kvcache` among torch's features, and on bad input."""
 
+import contextlib
 import math
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from granite_swa_kernels import attention_with_kvcache
@@ -76,12 +78,28 @@ def test_autocast_casts_to_the_dtype_of_the_cache():
     call.check(*results)
 
 
-def test_autograd_notices_an_append_to_a_saved_cache():
+@pytest.mark.parametrize("gradients", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("watcher", [contextlib.nullcontext, lambda: torch.device("cpu"), torch.profiler.profile])
+@pytest.mark.parametrize("wrap", [torch.clone, lambda x: TwoTensor(x.clone(), x.clone())], ids=["plain", "subclass"])
+def test_autograd_notices_a_write_to_what_it_saved(wrap, watcher, gradients):
     call = small()
-    loss = (torch.ones((), requires_grad=True) * call.k_cache).sum()
-    call.run("auto")
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+    written = k_cache, v_cache, out = [wrap(x) for x in (call.k_cache, call.v_cache, call.q)]
+    losses = [(torch.ones((), requires_grad=True) * x).sum() for x in written]
+    with gradients(), watcher():
+        attention_with_kvcache(call.q, k_cache, v_cache, call.lengths, out=out, **call.options)
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("negated", [("out",), ("k_cache",), ("q", "k_cache", "v_cache", "out")], ids="+".join)
+def test_lazily_negated_tensors_are_written(negated):
+    call = small()
+    plain = {"q": call.q, "k_cache": call.k_cache, "v_cache": call.v_cache, "out": torch.zeros_like(call.q)}
+    given = {name: torch._neg_view(-x) if name in negated else x.clone() for name, x in plain.items()}
+    for tensors in (plain, given):
+        assert attention_with_kvcache(**tensors, cache_seqlens=call.lengths, **call.options) is tensors["out"]
+    torch.testing.assert_close(given, plain, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -1,10 +1,13 @@
 """A call skips the dispatcher only when nothing could tell."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -97,15 +100,42 @@ def test_inference_mode_outranks_enable_grad(planned):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda", "mps", "xpu"])
-def test_autocast_takes_the_dispatcher(device):
+def test_only_autocast_on_other_devices_takes_the_dispatcher(device):
     x = torch.ones(1, 6, 2, 8)
-    arguments = Attention(x, x, x, *[None] * 10, 0.0, None, "auto")
-    assert ops.FORWARD.direct(arguments) is not None
     torch.set_autocast_enabled(device, True)
     try:
-        assert ops.FORWARD.direct(arguments) is None
+        results = ops.FORWARD.directly(Attention(x, x, x, *[None] * 10, 0.0, None, "auto"))
     finally:
         torch.set_autocast_enabled(device, False)
+    assert (results and results[0].dtype) == {"cpu": torch.bfloat16, "cuda": torch.float32}.get(device)
+
+
+def test_training_under_autocast_does_not_import_dynamo():
+    script = """if True:
+        import sys, torch, granite_swa_kernels as swa
+        x = torch.ones(1, 6, 2, 8, requires_grad=True)
+        with torch.autocast("cpu"):
+            swa.attention(x, x, x, scale=1, dropout_p=0.1).sum().backward()
+            swa.attention_with_kvcache(*[x.detach()] * 3, 6)
+        assert "torch._dynamo" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_forward_mode_is_refused(planned):
+    _, call, (q, k, v), _ = planned
+    with pytest.raises(NotImplementedError, match="forward mode"):
+        torch.func.jvp(lambda q: call(q, k, v), (q,), (q,))
+    with forward_ad.dual_level():
+        call(q, k, v)
+        with pytest.raises(NotImplementedError, match="forward mode"):
+            call(q, forward_ad.make_dual(k, k), v)
+
+
+def test_forward_mode_over_the_backward_pass_is_refused():
+    q, k, v, _ = random_call("cpu", torch.float32, (2, 6), dim=8).inputs
+    out = attention(q.requires_grad_(), k, v)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        torch.autograd.grad(out, q, forward_ad.make_dual(out.detach(), out.detach()))
 
 
 @pytest.mark.parametrize("device", ["mps", "xpu"])
@@ -118,10 +148,11 @@ def test_autocast_on_other_devices(device, monkeypatch):
             q, v = (torch.empty(1, 6, 2, 8, dtype=x, device=device) for x in (torch.float32, torch.float16))
             key = getattr(torch._C.DispatchKey, f"Autocast{device.upper()}")
             arguments = Attention(q, q, v, *[None] * 10, 0.0, None, "auto")
+            op = ops.FORWARD.overload
             monkeypatch.setattr(
-                ops, "attention", lambda *a: seen.append((a, torch.is_autocast_enabled(device))) or (q, q)
+                ops.FORWARD, "overload", lambda *a: seen.append((a, torch.is_autocast_enabled(device))) or (q, q)
             )
-            ops.FORWARD.overload.redispatch(torch._C.DispatchKeySet(key), *arguments)
+            op.redispatch(torch._C.DispatchKeySet(key), *arguments)
     finally:
         torch.set_autocast_enabled(device, False)
     ((arguments, enabled),) = seen

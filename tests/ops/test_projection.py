@@ -116,7 +116,8 @@ def test_it_starts_early_only_if_asked_and_from_sm_90(arch, early, simulator):
     assert ("griddepcontrol" in other.launches[0].ptx, other.launches[0].dependent) == (False, False)
 
 
-def test_what_the_kernel_refuses_auto_runs(auto_as_on_a_gpu, device, half):
+@pytest.mark.gpu
+def test_what_the_kernel_refuses_auto_runs(device, half):
     a = problem(device, half, **OTHERS["odd-pairs"])
     for refused in (a._replace(weight=a.weight.T.contiguous().T), problem(device, torch.float32, 8, 8)):
         with pytest.raises(RuntimeError, match="contiguous 16-bit weights only"):

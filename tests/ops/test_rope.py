@@ -169,7 +169,7 @@ def test_an_odd_head_dim_and_forward_mode_are_refused():
 
 
 @pytest.mark.gpu
-def test_auto_takes_the_kernel_on_a_gpu(device):
-    q, k, cos, sin = inputs(device, torch.bfloat16, 3, 3001)
+def test_auto_takes_the_kernel_on_a_gpu(device, sized):
+    q, k, cos, sin = inputs(device, torch.bfloat16, 3, sized(13, 3001))
     assert dispatch.choose("rope", RopeProblem(q, k, cos, sin, 1.0), "auto") == "triton"
     verify(q, k, cos, sin)

@@ -1,15 +1,20 @@
 """Adds a launch of a Triton or Gluon kernel to a plan. Binding, specialising and compiling happen only now."""
 
 import dataclasses
+import functools
 import inspect
 from typing import Any, NamedTuple
 
+import torch
 import triton
 from triton.runtime.jit import MockTensor
 
-from .. import device
+from .. import device, switches
 from ..declaration import broken
 from ..recording import Number, StandIn, derived, each_call, fixed, keep_alive, step, value_of
+
+# A plan calls Triton's private launcher, and repeats its rules of specialisation. Both may change in any release.
+NEWEST_TESTED = 3, 8
 
 
 class _Misaligned(MockTensor):
@@ -27,28 +32,50 @@ class _Varying(NamedTuple):
 
 
 def launch(kernel: Any, blocks: int | tuple[int, int], *args: Any, **options: Any) -> None:
-    """`kernel[blocks](*args, **options)`, without Triton's launch hooks."""
+    """`kernel[blocks](*args, **options)`, by the shorter way if `is_direct`."""
     grid = (*blocks, 1) if isinstance(blocks, tuple) else (blocks, 1, 1)
     named = {name: options.pop(name) for name in kernel.arg_names if name in options}
     given = inspect.signature(kernel.fn).bind(*args, **named)
     given.apply_defaults()
-    options["enable_fp_fusion"] = True  # the exponents need fused multiply-adds, which later releases make optional
+    options.setdefault("enable_fp_fusion", True)  # the exponents need it, and later releases make it optional
     if device.current().capability == device.INTERPRETER:
-        return step(lambda grid, *args: kernel[grid](*args, **options), grid, *given.args)
+        return _through_triton(kernel, grid, given.args, options)
     args = tuple(fixed(x) if param.is_constexpr else x for param, x in zip(kernel.params, given.args, strict=True))
     examples = [_example(x, not param.do_not_specialize) for param, x in zip(kernel.params, args, strict=True)]
     try:
-        compiled = kernel.warmup(*examples, grid=(1,), **options)
-        compiled[1, 1, 1]  # loads it. `run` does so only once, even if that failed.
+        with torch._C.DisableTorchFunction():  # Triton may make tensors, which a launcher may not
+            compiled = kernel.warmup(*examples, grid=(1,), **options)
+            compiled[1, 1, 1]  # loads it. `run` does so only once, even if that failed.
     except Exception as error:
         if "[CUDA]: out of memory" in str(error):  # it passes, and must not cost the process its kernels
             raise
         raise broken(f"its kernel {kernel.__name__} does not compile", error) from error
+    if not is_direct():
+        return _through_triton(kernel, grid, args, options)
     driver = triton.runtime.driver.active
     stream = each_call(driver.get_current_stream, driver.get_current_device())
     hooks = None, None, None
     step(compiled.run, *grid, stream, compiled.function, compiled.packed_metadata, *hooks, *map(_passed, args))
     keep_alive(compiled)  # its module is unloaded with it
+
+
+def is_direct() -> bool:
+    """Whether plans call the compiled launcher. That skips Triton's binding of arguments, and its launch hooks."""
+    version = tuple(map(int, triton.__version__.split(".")[:2]))
+    return version <= NEWEST_TESTED and switches.DIRECT_LAUNCH not in switches.disabled()
+
+
+def _through_triton(kernel: Any, grid: tuple[int, int, int], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    makers = {i: functools.partial(type(x), **_constants(x)) for i, x in enumerate(args) if hasattr(x, "block_shape")}
+
+    def run(grid: tuple[int, int, int], *args: Any) -> None:
+        kernel[grid](*(makers[i](*x) if i in makers else x for i, x in enumerate(args)), **options)
+
+    step(run, grid, *((x.base, x.shape, x.strides) if i in makers else x for i, x in enumerate(args)))
+
+
+def _constants(descriptor: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(descriptor).items() if name not in _Varying._fields}
 
 
 def _example(x: Any, specialised: bool) -> Any:
@@ -77,6 +104,5 @@ def _passed(x: Any) -> Any:
     if isinstance(x, tuple):
         return tuple(map(_passed, x))
     if hasattr(x, "block_shape"):
-        constants = {name: value for name, value in vars(x).items() if name not in _Varying._fields}
-        return type("Descriptor", (_Varying,), constants)(x.base, x.shape, x.strides)
+        return type("Descriptor", (_Varying,), _constants(x))(x.base, x.shape, x.strides)
     return x

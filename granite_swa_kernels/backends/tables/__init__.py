@@ -43,9 +43,16 @@ def entry(problem: Problem | CacheProblem, work: str | None = None) -> Entry:
 def preferred(problem: Problem | CacheProblem, which: Pass) -> tuple[str, ...]:
     """The backends that `auto` tries before `triton`."""
     if not isinstance(problem, CacheProblem):
-        return (entry(problem)[which],)
-    hopper = entry(problem, prefill_work(problem))["forward"] == "hopper"
+        return _named(problem, which)
+    hopper = _named(problem, "forward", prefill_work(problem))[-1] == "hopper"
     return ("hopper", decoder(problem)) if hopper else (decoder(problem),)
+
+
+def _named(problem: Problem | CacheProblem, which: Pass, work: str | None = None) -> tuple[str, ...]:
+    """`torch` takes few calls, so where `tune` chose it, the others keep the shipped choice."""
+    if (name := entry(problem, work)[which]) != "torch":
+        return (name,)
+    return name, _shipped(device.current().capability)[class_of(problem, work)][which]
 
 
 def decoder(problem: CacheProblem) -> str:
@@ -62,6 +69,9 @@ def options(kernel: Kernel[Options], problem: Problem | CacheProblem, work: str 
 def shipped(capability: int) -> Table:
     own = SHIPPED / f"sm_{capability}.json"
     return files.merged(files.read(SHIPPED / "default.json"), files.read(own) if own.exists() else {})
+
+
+_shipped = functools.cache(shipped)
 
 
 @functools.cache

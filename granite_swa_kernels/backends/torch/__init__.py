@@ -7,7 +7,8 @@ pass gives the gradients of attention with sinks.
 from .. import device
 from ..declaration import Backend, Pass
 from ..problem import MIN_SCALE, UNBOUNDED, Problem
-from .libraries import library_for
+from . import cudnn
+from .libraries import CUDNN, library_for
 
 _MOST_SEQUENCES = 65_000  # they lie along a grid's second axis
 # FlashAttention-2 starts blocks for the longest sequence in each, and only the total is known to bound that. With
@@ -36,7 +37,7 @@ def _refusal(problem: Problem, which: Pass) -> str | None:
         return "it would read keys that no query sees, which may hold NaN"
     if _sequences(problem) > _MOST_SEQUENCES or max(q.numel(), k.numel()) >= 2**31:
         return f"it takes at most {_MOST_SEQUENCES} sequences and 2^31 elements"
-    if device.on_gpu(q):
+    if q.is_cuda:
         device.current()  # Triton folds the sinks in
     return (
         "torch's own check turns down both its kernels for this device and dtype"
@@ -50,6 +51,11 @@ def _sequences(problem: Problem) -> int:
 
 
 def _outrun(problem: Problem, which: Pass) -> bool:
+    """Where cuDNN is the fastest, FlashAttention-2 is not the next: it lacks those GPUs' matrix instructions."""
+    q = problem.q
+    newer = q.is_cuda and q.shape[-1] <= 128 and cudnn.is_fastest(q.device)
+    if newer and (which == "forward" or device.current().capability == 90):  # only sm_90 has a tuned backward of ours
+        return library_for(problem) is not CUDNN
     return problem.packed and _sequences(problem) ** 2 * _TOKENS_A_SQUARED_SEQUENCE > problem.q.shape[0]
 
 
@@ -58,7 +64,7 @@ BACKEND = Backend(
     passes=("forward", "backward"),
     architectures=None,
     refusal=_refusal,
-    repeatable=lambda problem: not device.on_gpu(problem.q),
+    repeatable=lambda problem: not problem.q.is_cuda,
     outrun=_outrun,
     tuned_for=lambda kind: kind.bits == 16 and kind.work != "decode",
 )

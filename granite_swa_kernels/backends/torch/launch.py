@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .. import device
 from ..eager import sinks as with_torch_ops
 from ..problem import Gradients, Problem
-from ..recording import contiguous, step
-from .libraries import Library, library_for
+from ..recording import StalePlanError, contiguous, step
+from . import cudnn
+from .libraries import CUDNN, Library, library_for
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
@@ -26,7 +27,7 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Non
 
 def fold_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> None:
     """Corrects a kernel's results in place. `lse` is contiguous."""
-    if device.on_gpu(out):
+    if out.is_cuda:
         from . import kernels
 
         kernels.fold_sinks(out, lse, sinks)
@@ -36,7 +37,7 @@ def fold_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> None:
 
 def sink_gradient(out: Tensor, lse: Tensor, dout: Tensor, sinks: Tensor, dsinks: Tensor) -> None:
     """From an `out` and an LSE that include the sinks."""
-    if device.on_gpu(out):
+    if out.is_cuda:
         from . import kernels
 
         kernels.sink_gradient(out, lse, dout, sinks, dsinks)
@@ -50,16 +51,23 @@ def _contiguous_inputs(problem: Problem) -> Problem:
 
 
 def _forward(library: Library, problem: Problem, out: Tensor, lse: Tensor) -> None:
-    _adopt((out, lse), lambda: library.forward(problem))
+    _adopt((out, lse), lambda: library.forward(problem), library, problem)
 
 
 def _backward(library: Library, problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, grads: Gradients) -> None:
-    _adopt(grads[:3], lambda: library.backward(problem, out, lse, dout))
+    _adopt(grads[:3], lambda: library.backward(problem, out, lse, dout), library, problem)
 
 
-def _adopt(results: Sequence[Any], compute: Callable[[], Sequence[Tensor]]) -> None:
+def _adopt(results: Sequence[Any], compute: Callable[[], Sequence[Tensor]], library: Library, problem: Problem) -> None:
     """The kernels allocate their own results. Ours give up their memory first, and then take over those."""
     for result in results:
         result.set_()
-    for result, found in zip(results, compute(), strict=True):
+    try:
+        computed = compute()
+    except RuntimeError as error:
+        if library != CUDNN or problem.backend != "auto" or isinstance(error, torch.OutOfMemoryError):
+            raise
+        cudnn.give_up(error)
+        raise StalePlanError from error
+    for result, found in zip(results, computed, strict=True):
         result.set_(found.contiguous())

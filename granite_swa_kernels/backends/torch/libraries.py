@@ -15,7 +15,7 @@ from torch.backends import cuda
 
 from ..problem import UNBOUNDED, Problem
 from ..recording import fixed, setting
-from . import cpu
+from . import cpu, cudnn
 
 aten = torch.ops.aten
 Tensors = tuple[Tensor, ...]
@@ -32,9 +32,12 @@ def library_for(problem: Problem) -> Library | None:
     if not q.is_cuda:
         return FLASH if q.device.type == "cpu" else None
     switches = setting(cuda.cudnn_sdp_enabled), setting(cuda.flash_sdp_enabled)
-    cudnn, flash = _usable(q.device, q.dtype, fixed(q.shape[-2]), fixed(k.shape[-2]), fixed(q.shape[-1]), switches)
-    square = not problem.packed and problem.left == UNBOUNDED and q.shape[1] == k.shape[1] and q.shape[1] >= 64
-    return CUDNN if cudnn and square else FLASH if flash else None
+    sizes = fixed(q.shape[-2]), fixed(k.shape[-2]), fixed(q.shape[-1])
+    has_cudnn, has_flash = _usable(q.device, q.dtype, *sizes, switches)
+    plain = has_cudnn and not problem.packed and problem.left == UNBOUNDED
+    if plain and q.shape[1] == k.shape[1] and q.shape[1] >= 64 and cudnn.is_worth_a_plan(problem):
+        return CUDNN
+    return FLASH if has_flash else None
 
 
 @functools.lru_cache(maxsize=64)
@@ -45,8 +48,8 @@ def _usable(
     with torch.inference_mode(False), torch.enable_grad():
         q, k = (torch.empty(1, n, 128, dim, dtype=dtype, device=device, requires_grad=True) for n in (heads, kv_heads))
         call = cuda.SDPAParams(q, k, k, None, 0.0, True, True)
-        faster = torch.cuda.get_device_capability(device)[0] in (9, 10)
-        return faster and cuda.can_use_cudnn_attention(call), cuda.can_use_flash_attention(call)
+        wanted = cudnn.is_fastest(device) and cudnn.is_sound()
+        return wanted and cuda.can_use_cudnn_attention(call), cuda.can_use_flash_attention(call)
 
 
 def _cudnn_forward(problem: Problem) -> Tensors:
