@@ -281,6 +281,15 @@ def test_a_replayed_step_follows_the_switch(saved):
         assert_same_generation(generate(model, tokens(1)), generate(stock_model(), tokens(1)))
 
 
+@pytest.mark.gpu
+def test_replicas_on_two_devices_train_the_adapters_sinks():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    model = hf.train_sinks(adapted(hf.enable(stock_model())))
+    losses = (x(tokens(), labels=tokens(), use_cache=False).loss for x in (torch.nn.DataParallel(model, [0, 1]), model))
+    assert_same(*(torch.autograd.grad(loss.mean(), learning_sinks(model)) for loss in losses))
+
+
 def test_what_cannot_have_them_is_refused(saved, tmp_path):
     prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     for model in (None, stock_model(), peft.get_peft_model(stock_model(), prefix)):

@@ -52,8 +52,10 @@ def test_loss_and_gradients_are_those_without_it(case, models, recorded):
 
 
 @pytest.mark.gpu
-def test_a_second_backward_pass_is_refused(models):
-    loss = models[0](tokens(), labels=labels()).loss
+@pytest.mark.parametrize("fused_loss", [True, False])
+def test_a_second_backward_pass_is_refused(fused_loss, models):
+    models[0].model.requires_grad_(not fused_loss)
+    loss = models[0](tokens(), labels=labels()).loss if fused_loss else models[0](tokens()).logits.sum()
     loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="one backward pass"):
         loss.backward()
@@ -122,11 +124,9 @@ def test_bfloat16_autocast_is_as_accurate_as_without_it():
 
 
 @pytest.mark.gpu
-def test_the_loss_stays_fused_in_one_compiled_graph():
-    plain = stock_model(num_hidden_layers=0, layer_types=[]).train()
-    ours = hf.enable(copy.deepcopy(plain), liger=True)
-    ours.compile(fullgraph=True)
-    assert assert_same_step((ours, plain), use_cache=False).logits is None
+def test_a_compiled_model_runs_its_own_ops_in_one_graph(models):
+    models[0].compile(fullgraph=True, backend="aot_eager")
+    assert assert_same_step(models, use_cache=False).logits is not None
 
 
 def test_it_stays_the_same_model_to_everything_else(tmp_path):

@@ -14,7 +14,6 @@ from transformers.loss import loss_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.granite_swa.modeling_granite_swa import GraniteSWAForCausalLM, GraniteSWAMLP
 
-from ...backends import device
 from ..mixins import Mixin, mix
 from ..notices import say_once
 from ..patches import Originals, forward_is_replaced, is_hooked
@@ -22,7 +21,7 @@ from ..patches import Originals, forward_is_replaced, is_hooked
 _POSITIONAL = list(inspect.signature(GraniteSWAForCausalLM.forward).parameters)[1:]
 _MLP = Originals((GraniteSWAMLP, "forward"))
 _LOSS = Originals((GraniteSWAForCausalLM, "forward"), (loss_utils, "fixed_cross_entropy"))
-_LEAVES = {kind: Originals((kind, "forward")) for kind in (nn.Linear, nn.SiLU, SiLUActivation)}
+_LEAVES: dict[type, Originals] = {kind: Originals((kind, "forward")) for kind in (nn.Linear, nn.SiLU, SiLUActivation)}
 
 
 def apply(model: nn.Module) -> None:
@@ -39,9 +38,12 @@ def apply(model: nn.Module) -> None:
 
 class FusedSwiGLU(Mixin, name="liger_swiglu"):
     def forward(self: Any, x: Tensor) -> Any:
-        if _trains_on_a_gpu(self, x) and not torch.compiler.is_compiling():  # Inductor fuses these ops itself
+        if _trains_on_a_gpu(self, x):
             if _MLP.intact() and _is_plain(self.act_fn, nn.SiLU, SiLUActivation):
-                return self.down_proj(_swiglu(_ours_alone(self.gate_proj, x), _ours_alone(self.up_proj, x)))
+                from liger_kernel.transformers.functional import liger_swiglu
+
+                gated = liger_swiglu(_ours_alone(self.gate_proj, x), _ours_alone(self.up_proj, x))
+                return self.down_proj(_differentiated_once(gated))
             _skip("SwiGLU", "the MLP has another forward or activation, or a hook on its activation")
         return super().forward(x)  # type: ignore[misc]
 
@@ -49,20 +51,6 @@ class FusedSwiGLU(Mixin, name="liger_swiglu"):
 def _ours_alone(projection: nn.Module, x: Tensor) -> Any:
     """Liger's backward overwrites its inputs, so it gets a copy of an output that other code may have kept."""
     return projection(x) if _is_plain(projection, nn.Linear) else projection(x).clone()
-
-
-def _swiglu(gate: Tensor, up: Tensor) -> Any:
-    from liger_kernel.transformers.functional import liger_swiglu
-
-    out, passes = liger_swiglu(gate, up), itertools.count()
-
-    def refuse_a_second(gradient: Tensor) -> None:
-        if next(passes):
-            raise RuntimeError("liger=True allows one backward pass for each forward: sum the losses first")
-
-    if out.requires_grad:
-        out.register_hook(refuse_a_second)
-    return out
 
 
 class FusedLoss(Mixin, name="liger_loss"):
@@ -87,64 +75,46 @@ def _fuses_loss(model: Any) -> bool:
         return _skip("loss", "lm_head has an adapter, a hook, a bias or a sharded weight")
     if not _LOSS.intact() or model.loss_function is not loss_utils.ForCausalLMLoss:
         return _skip("loss", "the model's forward or loss function has been replaced")
-    if _product_dtype(head.weight) == torch.float16:
+    if (torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else head.weight.dtype) == torch.float16:
         # Liger makes the gradients before it knows their scale. A sum then overflows, and a mean underflows.
         return _skip("loss", "its gradients leave the range of float16. Train in bfloat16")
     return True
 
 
 def _loss(hidden: Tensor, weight: Tensor, labels: Tensor, options: dict[str, Any]) -> Any:
-    ignored, targets, dtype = options.get("ignore_index", -100), options.get("shift_labels"), _product_dtype(weight)
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    ignored, targets = options.get("ignore_index", -100), options.get("shift_labels")
     targets = F.pad(labels[..., 1:], (0, 1), value=ignored) if targets is None else targets
-    hidden, targets = hidden.flatten(0, -2).to(weight.device, dtype), targets.to(weight.device).flatten()
+    hidden, targets = hidden.flatten(0, -2).to(weight.device), targets.to(weight.device).flatten()
     if len(targets) != len(hidden):
         raise ValueError(f"there must be a label for each of the {len(hidden)} tokens, got {len(targets)}")
-    total = _summed_loss(hidden, weight.to(dtype), targets, ignored, weight.requires_grad)[0]
+    if weight.requires_grad and not hidden.requires_grad:  # or Liger would give the head no gradient
+        hidden.requires_grad_()
+    summed = {"ignore_index": ignored, "reduction": "sum", "accum_dtype": torch.float32}
+    total = _differentiated_once(liger_fused_linear_cross_entropy(hidden, weight, targets, **summed))
     count = options.get("num_items_in_batch")
     return total / torch.as_tensor((targets != ignored).sum() if count is None else count).to(total.device)
 
 
-@torch.library.custom_op("granite_swa::_liger_loss", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _summed_loss(
-    hidden: Tensor, weight: Tensor, targets: Tensor, ignored: int, trains_head: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, and its gradients for `hidden` and `weight`. It is an op since Inductor cannot compile Liger's loop."""
-    from liger_kernel.ops.fused_linear_cross_entropy import fused_linear_cross_entropy_forward
+def _differentiated_once(x: Any) -> Any:
+    """Liger's backward kernels overwrite what their forward saved, and autograd does not notice."""
+    passes = itertools.count()
 
-    inputs = hidden.detach().contiguous().requires_grad_(), weight.detach().contiguous().requires_grad_(trains_head)
-    loss, *_, d_hidden, d_weight, _ = fused_linear_cross_entropy_forward(
-        *inputs, targets, ignore_index=ignored, reduction="sum", accum_dtype=torch.float32
-    )
-    return loss, d_hidden, d_weight if trains_head else weight.new_empty(0)
+    def refuse_a_second(gradient: Tensor) -> None:
+        if next(passes):
+            raise RuntimeError("liger=True allows one backward pass for each forward: sum the losses first")
 
-
-@_summed_loss.register_fake
-def _(hidden: Tensor, weight: Tensor, targets: Tensor, ignored: int, trains_head: bool) -> Any:
-    loss = hidden.new_empty((), dtype=torch.float32)
-    return loss, hidden.new_empty(hidden.shape), weight.new_empty(weight.shape if trains_head else 0)
-
-
-def _keep_gradients(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*output[1:])
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _scale_gradients(ctx: Any, d_loss: Tensor, *unused: Any) -> Any:
-    """Without a dimension, `d_loss` would be rounded to the gradients' 16 bits first."""
-    scaled = (x.clone().mul_(d_loss[None]) if x.dim() == 2 else None for x in ctx.saved_tensors)
-    return *scaled, None, None, None
-
-
-_summed_loss.register_autograd(_scale_gradients, setup_context=_keep_gradients)
+    if x.requires_grad:
+        x.register_hook(refuse_a_second)
+    return x
 
 
 def _trains_on_a_gpu(module: nn.Module, x: Tensor) -> bool:
-    return module.training and torch.is_grad_enabled() and device.on_gpu(x)
-
-
-def _product_dtype(weight: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else weight.dtype
+    trains = module.training and torch.is_grad_enabled() and x.is_cuda
+    if trains and torch.compiler.is_compiling():
+        return _skip("code", "torch.compile fails on its loss, and fuses the model's own ops instead")
+    return trains
 
 
 def _is_plain(module: nn.Module, *kinds: type) -> bool:

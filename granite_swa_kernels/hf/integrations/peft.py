@@ -32,7 +32,8 @@ def train_sinks(model: Model) -> Model:
         raise ValueError(f"train_sinks found no sinks in this {type(model).__name__}")
     if len(active) != 1:
         raise ValueError(f"train_sinks needs one active adapter, got {active}: call set_adapter first")
-    adopt_loaded(base)
+    if not isinstance(base, AdapterMixin):
+        adopt_loaded(base)
     for own in _give(base, active[0], _layers(base)):
         own.requires_grad_()
     for tuner in holders[:-1]:
@@ -42,7 +43,7 @@ def train_sinks(model: Model) -> Model:
 
 def adopt_loaded(model: Any) -> None:
     """Without `AdapterMixin`, PEFT writes a file's sinks over the base model's. The file's config says that it did."""
-    layers = [x for x in _layers(model) if isinstance(x.sinks, Tensor)]
+    layers = _layers(model, Tensor)
     for adapter, config in vars(model).get("peft_config", {}).items():
         if layers and "sinks" in (getattr(config, "modules_to_save", None) or ()) and _adapter_layer(model):
             _give(model, adapter, layers)
@@ -93,20 +94,18 @@ class AdapterMixin(Mixin, name="adapters"):
         adapter = adapter_name or "default"
         for own, sinks in zip(_give(self, adapter, list(loaded)), loaded.values(), strict=True):
             own.detach().copy_(sinks.detach())
-        for sinks in _wrappers(self):
-            sinks.set_adapter(self.active_adapters(), self.peft_config[adapter].inference_mode)
+        for layer in _layers(self, nn.Module):
+            layer.sinks.set_adapter(self.active_adapters(), self.peft_config[adapter].inference_mode)
         return result
 
     def enable_adapters(self: Any) -> None:
         """transformers leaves out the `modules_to_save` that its `disable_adapters` has switched off."""
         super().enable_adapters()  # type: ignore[misc]
-        for sinks in _wrappers(self):
-            sinks.enable_adapters(True)
+        for layer in _layers(self, nn.Module):
+            layer.sinks.enable_adapters(True)
 
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if "peft_config" in vars(self) and any(
-            isinstance(x.sinks, Tensor) and x.sinks.requires_grad for x in _layers(self)
-        ):
+        if "peft_config" in vars(self) and any(x.sinks.requires_grad for x in _layers(self, Tensor)):
             warnings.warn(
                 "PEFT leaves sinks that were unfrozen by hand out of its adapter. "
                 "Call granite_swa_kernels.hf.train_sinks(model) before you save it.",
@@ -117,9 +116,8 @@ class AdapterMixin(Mixin, name="adapters"):
     def __delattr__(self: Any, name: str) -> None:
         """Deleting the config is PEFT's last step in removing all adapters. The sinks become parameters again."""
         super().__delattr__(name)
-        for layer in _layers(self) if name == "peft_config" else ():
-            if isinstance(layer.sinks, nn.Module):
-                _replace(layer, getattr(layer.sinks, "original_module", layer.sinks).sinks)
+        for layer in _layers(self, nn.Module) if name == "peft_config" else ():
+            _replace(layer, getattr(layer.sinks, "original_module", layer.sinks).sinks)
 
 
 class ConvertsSinks(Mixin, name="converts_sinks"):
@@ -184,18 +182,10 @@ def _announce(model: Any, adapter: str) -> None:
         conversions.append(WeightRenaming("sinks", "sinks.sinks"))
 
 
-def _layers(model: nn.Module) -> list[Any]:
-    """The attention layers that have sinks."""
-    return [
-        x
-        for name, x in model.named_modules()
-        if (x._parameters.get("sinks") is not None or "sinks" in x._modules)
-        and not (_is_pefts(name) or name.endswith("sinks"))
-    ]
-
-
-def _wrappers(model: nn.Module) -> list[Any]:
-    return [x.sinks for x in _layers(model) if isinstance(x.sinks, nn.Module)]
+def _layers(model: nn.Module, kind: Any = (Tensor, nn.Module)) -> list[Any]:
+    """The attention layers whose sinks are of this kind. They are a module once an adapter has its own."""
+    own = (x for name, x in model.named_modules() if not (_is_pefts(name) or name.endswith("sinks")))
+    return [x for x in own if isinstance(x._parameters.get("sinks", x._modules.get("sinks")), kind)]
 
 
 def _is_pefts(name: str) -> bool:

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from ..mixins import Mixin, mixed
 
 
-def wrap(sinks: nn.Parameter, adapter: str, adapter_layer: Any) -> Any:
+def wrap(sinks: Tensor, adapter: str, adapter_layer: Any) -> Any:
     from peft.utils import ModulesToSaveWrapper
 
     wrapper = mixed(ModulesToSaveWrapper, AdapterSinks)(_holding(sinks), adapter)
@@ -21,7 +21,7 @@ def wrap(sinks: nn.Parameter, adapter: str, adapter_layer: Any) -> Any:
     return wrapper
 
 
-def _holding(sinks: nn.Parameter) -> nn.Module:
+def _holding(sinks: Any) -> nn.Module:
     holder = nn.Module()
     holder._parameters["sinks"] = sinks  # `low_cpu_mem_usage` would move an assigned parameter to the meta device
     return holder
