@@ -111,7 +111,8 @@ def _produce(q: tma.tensor_descriptor, k: Array, v: Array, shared: Shared, call:
     while item < work_queue.item_count(call, tiles.sizes_of(call).heads * GROUP, CONSUMERS * ROWS, False):
         sequence, work = _work(call, item, GROUP, CONSUMERS * ROWS, shared.k.buffers[0].shape[1])
         if work.begin < sequence.queries.end:
-            work_queue.post(shared.queue, done, sequence, work)
+            fields = work.head, work.begin, work.start, work.steps
+            work_queue.post(shared.queue, done, sequence, fields if call.batching.chunks is None else work)
             for which in gl.static_range(CONSUMERS):
                 full = pipelines.acquire(shared.q, CONSUMERS * done + which)
                 run = Run(tiles.q_batch(call, sequence), work.head, work.begin + which * ROWS)
