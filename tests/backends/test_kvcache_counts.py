@@ -186,6 +186,24 @@ def test_a_chunk_costs_what_the_dense_kernel_does(runner, name, window):
     assert sum(x.flops.total() for x in paged) <= 1.25 * dense.flops.total()
 
 
+@pytest.mark.parametrize(
+    ("arch", "dim"),
+    [("sm_80", 128)] + [pytest.param(*x, marks=pytest.mark.slow) for x in (("sm_89", 64), ("sm_120", 128))],
+)
+def test_an_fp8_chunk_costs_about_what_a_bfloat16_one_does(runner, arch, dim):
+    if runner != "ptxsim":
+        pytest.skip("needs the ptxsim simulator")
+    issued = []
+    for fp8 in (False, True):
+        call = cache_call("cpu", torch.bfloat16, [500], 128, 0, page_size=16, heads=(5, 1), dim=dim, fp8=fp8)
+        with pytest.importorskip("ptxsim").device(arch, sm_count=1) as simulator:
+            call.verify("triton")
+        (loop, *_), *_ = (launch.sass_loops for launch in simulator.launches if launch.name == "forward")
+        assert not [x.text for x in loop if re.search("LDL|STL", x.text)]  # spills
+        issued.append(sum(x.executed for x in loop))
+    assert issued[1] <= 1.25 * issued[0]
+
+
 @pytest.mark.parametrize("options", [{}, {"page_size": 16, "queries": 16}], ids=str)
 def test_each_further_token_is_requested_once_for_all_rows(cache_backend, simulate, options):
     short, long = (launches(simulate, cache_backend, [n], num_splits=1, **options)[0].read_bytes for n in (1024, 2048))

@@ -49,7 +49,8 @@ def test_auto_takes_hand_synchronised_kernels_only_from_a_measured_table(capabil
 
 def test_tune_is_offered_the_default_tiles_of_training():
     for name in (f"{work}/d{dim}/16bit" for work in ("window", "full") for dim in (64, 128)):
-        assert all(value in choices(name, 80)[key] for key, value in tables.shipped(80)[name].items())
+        entry = tables.shipped(80)[name]
+        assert all(entry[key] in choices(name, 80)[key] for key in entry.keys() - {"triton.fp8"})
 
 
 def test_all_that_the_released_tune_could_save_is_still_offered():

@@ -39,7 +39,9 @@ def decoder(problem: CacheProblem) -> Decoder:
 
 
 def prefiller(problem: CacheProblem) -> Prefiller:
-    tiles = tables.options(options.FORWARD, problem, tables.prefill_work(problem))
+    work = tables.prefill_work(problem)
+    own_tile = problem.quantised and options.FP8_FORWARD.key in tables.entry(problem, work)
+    tiles = tables.options(options.FP8_FORWARD if own_tile else options.FORWARD, problem, work)
     blocks_an_sm = REGISTERS_AN_SM // (32 * tiles.num_warps * (tiles.maxnreg or 256))
     return Prefiller(tiles.ROWS, tiles.KEYS, problem.group, blocks_an_sm, partial(_prefill, tiles))
 

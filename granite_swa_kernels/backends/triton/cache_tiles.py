@@ -170,6 +170,19 @@ def widen(x: tl.tensor, dtype: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def widen_once(x: tl.tensor, dtype: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
+    """`widen` for a block whose warps all multiply by the whole tile: they share the work, through shared memory.
+
+    Triton would have each warp widen all of it, but it moves no change of layout across a copy that is not pure.
+    """
+    if x.dtype == tl.uint8:
+        x = widen(x, dtype, HAS_FP8)
+        if dtype == tl.float16 and not _INTERPRETED:
+            x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float16, is_pure=False, pack=2)
+    return x
+
+
+@triton.jit
 def operand(
     q: tl.tensor, scoring: Scoring, k_scale: Scale, batch: tl.tensor, head: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:

@@ -7,7 +7,7 @@ from ..common import chunks
 from ..common.arguments import SIZES, View
 from ..common.softmax import finish, load_sinks
 from ..common.visibility import Batching, Sizes, apply_mask, poisoned
-from .cache_tiles import load_cached, operand, scale_of, widen
+from .cache_tiles import load_cached, operand, scale_of, widen_once
 from .decode import store_partial
 from .tiles import (
     Scoring,
@@ -68,9 +68,9 @@ def forward(
             keys = load_keys(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM)
         else:
             keys = load_cached(k, v, batching, sizes, sequence, rows, first, KEYS, DIM, V_DIM)
-        x, _slope = scores(q_tile, widen(keys.k, q_tile.dtype, HAS_FP8), scoring, PRECISION)  # [ROWS, KEYS]
+        x, _slope = scores(q_tile, widen_once(keys.k, q_tile.dtype, HAS_FP8), scoring, PRECISION)  # [ROWS, KEYS]
         x = apply_mask(x, batching, sizes, sequence, rows.begin, rows.end, rows.token, first, keys.column)
-        v_tile = widen(keys.v, q_tile.dtype, HAS_FP8)
+        v_tile = widen_once(keys.v, q_tile.dtype, HAS_FP8)
         state = accumulate(state, x, v_tile, scoring, rows, first + keys.column, PRECISION)
     if batching.chunks is not None:
         slot = chunks.read(batching.chunks, block_number(batching, sizes) // heads).slot

@@ -58,4 +58,6 @@ DQ = Kernel("triton.dq", "backward", Tiles, _DQ)
 DKV = Kernel("triton.dkv", "backward", Tiles, _DKV)
 KVCACHE = Kernel("triton.kvcache", "kvcache", Tiles, _KVCACHE)
 CHUNK = Kernel("triton.chunk", "kvcache", Tiles, _CHUNK)  # for query rows that do not fit one tile of KVCACHE
+# The forward kernel on an FP8 cache, where it needs registers to widen K and V. `tune` times no FP8.
+FP8_FORWARD = Kernel("triton.fp8", "kvcache", Tiles, lambda kind: [])
 KERNELS = FORWARD, DQ, DKV, KVCACHE, CHUNK
