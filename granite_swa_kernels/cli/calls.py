@@ -1,5 +1,6 @@
 """Random calls that `tune` and `check` run and hold to the oracle."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,16 @@ def cumulative(lengths: Sequence[int], where: str) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=where)
 
 
+def check_by_head(results: Results, *inputs: Tensor, **options: Any) -> None:
+    """`oracle.check`, one key head at a time, which keeps its memory small. `dout` may follow q, k, v and sinks."""
+    count = inputs[1].shape[-2]
+    for head in range(count):
+        cut = [x.chunk(count, -2 if x.ndim > 1 else 0)[head] for x in (*inputs, *results.values())]
+        q, k, v, sinks, *dout = cut[: len(inputs)]
+        own = dict(zip(results, cut[len(inputs) :], strict=True))
+        oracle.check(own, q, k, v, sinks, dout=dout[0] if dout else None, **options)
+
+
 class CacheCall:
     """Sequence `b` has `lengths[b]` tokens, of which the call appends the last `queries[b]` and attends from them.
 
@@ -62,47 +73,44 @@ class CacheCall:
         **options: Any,
     ) -> None:
         where, batch = layer.where, len(lengths)
-        self.window, self._options = window, options | {"window": window, "ring": ring}
+        self._options: dict[str, Any] = options | {"window": window, "ring": ring}
         self.cu_q, self.cu_k = cumulative(queries, where), cumulative(lengths, where)
         self.q, self.k, self.v, self.sinks, _ = layer.inputs((sum(queries),), (sum(lengths),))
 
-        slots = window if ring and window else max(lengths)
+        self._slots = slots = window if ring and window else max(lengths)
         page = page_size or slots
         pages = -(-slots // page)
         table = (torch.randperm if page_size else torch.arange)(batch * pages, device=where).view(batch, pages)
-        ends = self.cu_k.diff().long()
-        cached = ends - self.cu_q.diff()
-        sequence = torch.repeat_interleave(ends)
-        token = torch.arange(len(sequence), device=where) - self.cu_k[sequence]
-        place = table[sequence, token % slots // page] * page + token % slots % page
+        self._shape, self._dtype = (batch * pages, page, layer.kv_heads, layer.dim), FP8 if fp8 else layer.dtype
+        self._lengths = self.cu_k.diff()
+        self._sequence = sequence = torch.repeat_interleave(self._lengths)  # of each row of k and v
+        self._token = token = torch.arange(len(sequence), device=where) - self.cu_k[sequence]
+        self._place = table[sequence, token % slots // page] * page + token % slots % page
 
-        def holding(x: Tensor, counts: Tensor) -> Tensor:
-            kept = (token < counts[sequence]) & (token >= counts[sequence] - slots)
-            cache = x.new_full((batch * pages * page, *x.shape[1:]), torch.nan)
-            cache[place[kept]] = x[kept]
-            return cache.unflatten(0, (-1, page)).to(FP8 if fp8 else x.dtype)
-
-        def batched(x: Tensor) -> Tensor:
-            return x if "cu_seqlens_q" in self.arguments else x.unflatten(0, (batch, -1))
-
-        self.arguments = {"cu_seqlens_q": self.cu_q} if len(set(queries)) > 1 else {}
-        self.arguments |= {"q": batched(self.q), "cache_seqlens": cached.int(), "sinks": self.sinks}
+        cached = self._lengths - self.cu_q.diff()
+        self.arguments: dict[str, Any] = {"cache_seqlens": cached, "sinks": self.sinks}
         if page_size:
             self.arguments["block_table"] = table.int()
-        self.before, self._after = {}, {}
-        for name, x in (("k", self.k), ("v", self.v)):
-            stored = x
-            if fp8:
-                stored = (x / _FP8_SCALES[name]).to(FP8).to(x.dtype)
-                x.copy_(stored * _FP8_SCALES[name])
+        if fp8:
+            for name, x in (("k", self.k), ("v", self.v)):
+                x.copy_((x / _FP8_SCALES[name]).to(FP8)).mul_(_FP8_SCALES[name])
                 self.arguments[f"{name}_scale"] = torch.tensor(_FP8_SCALES[name], device=where)
-            cache = f"{name}_cache"
-            self.before[cache], self._after[cache] = holding(stored, cached), holding(stored, ends)
-            self.arguments |= {name: batched(x[token >= cached[sequence]]), cache: self.before[cache].clone()}
+        new = token >= cached[sequence]
+        rows = {"q": self.q, "k": self.k[new], "v": self.v[new]}
+        if len(set(queries)) > 1:
+            self.arguments |= rows | {"cu_seqlens_q": self.cu_q}
+        else:
+            self.arguments |= {name: x.unflatten(0, (batch, -1)) for name, x in rows.items()}
+        self.arguments |= self._holding(cached)
+
+    @functools.cached_property
+    def before(self) -> dict[str, Tensor]:
+        """The caches before the call."""
+        return self._holding(self.arguments["cache_seqlens"])
 
     def attend(self) -> tuple[Tensor, Tensor]:
         """The call alone."""
-        return attention_with_kvcache(return_lse=True, **self.arguments, **self._options)  # type: ignore[arg-type]
+        return attention_with_kvcache(**self.arguments, **self._options, return_lse=True)
 
     def run(self) -> Results:
         """The call on the caches as they first were. The results are packed, and include the caches."""
@@ -115,9 +123,19 @@ class CacheCall:
     def check(self, results: Results) -> None:
         attended = {name: results[name] for name in ("out", "lse")}
         packing = {"cu_seqlens_q": self.cu_q, "cu_seqlens_k": self.cu_k}
-        oracle.check(attended, self.q, self.k, self.v, self.sinks, window=self.window, **packing)
-        if not all(same_bits(results[name], after) for name, after in self._after.items()):
+        check_by_head(attended, self.q, self.k, self.v, self.sinks, window=self._options["window"], **packing)
+        if not all(same_bits(results[name], after) for name, after in self._holding(self._lengths).items()):
             raise AssertionError("the cache does not hold the appended tokens, or has changed elsewhere")
+
+    def _holding(self, counts: Tensor) -> dict[str, Tensor]:
+        """Caches to which each sequence has appended so many tokens."""
+        age = counts[self._sequence] - self._token
+        kept, caches = (age > 0) & (age <= self._slots), {}
+        for name, x in (("k", self.k), ("v", self.v)):
+            cache = x.new_full(self._shape, torch.nan)
+            cache.flatten(0, 1)[self._place[kept]] = x[kept]
+            caches[f"{name}_cache"] = cache.div_(_FP8_SCALES[name]).to(FP8) if self._dtype == FP8 else cache
+        return caches
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:

@@ -9,7 +9,7 @@ from ..hf import GraniteSWAConfig, GraniteSWAForCausalLM
 
 def random_model(**changes: Any) -> Any:
     """A full and a window layer with granite-swash-2b's attention, around a small MLP and vocabulary."""
-    options = {
+    options: dict[str, Any] = {
         "num_hidden_layers": 2,
         "intermediate_size": 256,
         "vocab_size": 1024,

@@ -4,8 +4,11 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
-from granite_swa_kernels.cli.check import parts
+import torch
+
+from granite_swa_kernels.cli.check import command, parts
 from granite_swa_kernels.cli.main import main
 
 
@@ -28,7 +31,15 @@ def with_other_sinks(size):
     return parts.PARTS["window-short"](size)
 
 
+def short_of_memory_at_first(size):
+    if not (mark := Path(os.environ["MARK"])).exists():
+        mark.touch()
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+command.worker_count = lambda gpu_bytes: 2
 parts.PARTS |= {
+    "crowded": short_of_memory_at_first,
     "sign": with_a_wrong_sign,
     "sinks": with_other_sinks,
     "hangs": lambda size: time.sleep(1000),

@@ -42,19 +42,21 @@ def in_this_process(monkeypatch):
         monkeypatch.setattr(module, "note", lambda use: None)
 
 
-def test_a_hung_or_dead_part_costs_one_line_and_a_cpu_checks_no_kernel():
-    done = check("--only hangs dies ring graph timings --timeout 10", "tests.cli.damaged", CUDA_VISIBLE_DEVICES="")
+def test_a_hung_or_dead_part_costs_one_line_and_a_cpu_checks_no_kernel(tmp_path):
+    arguments = "--only hangs dies ring graph crowded timings --timeout 10"
+    done = check(arguments, "tests.cli.damaged", CUDA_VISIBLE_DEVICES="", MARK=str(tmp_path / "mark"))
     assert done.returncode == 1, done.stderr
     assert rows(done.stdout) == {
         "hangs": ("FAILED", ""),
         "dies": ("FAILED", ""),
         "ring": ("passed", "eager"),
+        "crowded": ("passed", ""),
         "graph": ("skipped: it needs a GPU", ""),
     }
     assert "\n- **hangs** FAILED: `no result within 10 s`." in done.stdout
     assert "\n- **dies** FAILED: `its process crashed`." in done.stdout
     assert "NO KERNEL is checked or timed" in done.stdout
-    assert re.search(r"^\[ 4/4\] ", done.stderr, re.MULTILINE)
+    assert re.search(r"^\[ 5/5\] ", done.stderr, re.MULTILINE)
 
 
 def test_an_unknown_word_is_refused_before_anything_runs(monkeypatch):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from ...backends import device, registry, switches
 from ..arguments import seconds
+from ..backend_log import Use
 from ..machine import NOT_TIMED, default_device, facts, simulated
 from ..workers import Failure, Workers, worker_count
 from . import parts, timings
@@ -35,11 +36,11 @@ def run(args: argparse.Namespace) -> int:
     _progress(f"{scope}\nChecking {len(outcomes)} parts on {machine['device']}, {count} at a time")
 
     with Workers(count, args.timeout, preload=[__name__, "triton"], reuse=False) as workers:
-        tasks = [Task(name, size, disabled) for name in outcomes]
-        finished = workers.run(parts.run_part, tasks, listener=lambda task, use: outcomes[task.part].uses.add(use))
-        for done, (task, result) in enumerate(finished, 1):
-            outcomes[task.part].result = result
-            _progress(f"[{done:>2}/{len(tasks)}] {task.part:<20}{described(result)}")
+        _run_parts(outcomes, size, disabled, workers)
+        if count > 1:  # it may have been the others' doing
+            _run_parts(
+                {name: x for name, x in outcomes.items() if x.out_of_memory}, size, disabled, workers, alone=True
+            )
         _find_ways_round(outcomes, size, disabled, workers)
         why_not = _why_untimed(size, TIMINGS in chosen, disabled)
         times = f"The kernels were {why_not}." if why_not else _time(workers)
@@ -62,6 +63,18 @@ def _scope(size: Size, partial: bool) -> str:
     return scope
 
 
+def _run_parts(
+    outcomes: Mapping[str, Outcome], size: Size, disabled: frozenset[str], workers: Workers, alone: bool = False
+) -> None:
+    def listen(task: Task, use: Use) -> None:
+        outcomes[task.part].uses.add(use)
+
+    tasks = [Task(name, size, disabled) for name in outcomes]
+    for done, (task, result) in enumerate(workers.run(parts.run_part, tasks, alone=alone, listener=listen), 1):
+        outcomes[task.part].result = result
+        _progress(f"[{done:>2}/{len(tasks)}] {task.part:<21}{described(result)}")
+
+
 def _find_ways_round(outcomes: Mapping[str, Outcome], size: Size, disabled: frozenset[str], workers: Workers) -> None:
     """Runs each failed part again with one suspect after another switched off, until it passes."""
     untried = {name: _suspects(outcome) for name, outcome in outcomes.items() if outcome.failed}
@@ -76,7 +89,7 @@ def _find_ways_round(outcomes: Mapping[str, Outcome], size: Size, disabled: froz
 
 def _suspects(outcome: Outcome) -> list[frozenset[str]]:
     """What the failed part used, the cheapest to do without first. Last comes all of it, which leaves the fallback."""
-    if not (backends := [name for name in outcome.backends if name != "eager"]):
+    if outcome.out_of_memory or not (backends := [name for name in outcome.backends if name != "eager"]):
         return []
     early = any(use.which == "kvcache" for use in outcome.uses) and device.dependent_launch()
     words = [*[switches.DEPENDENT_LAUNCH] * early, *(x for x in backends if x != "triton"), switches.DIRECT_LAUNCH]
@@ -97,10 +110,9 @@ def _time(workers: Workers) -> Times:
     _progress("Compiling the kernels that are timed")
     times: Times = {work: {} for work in timings.WORKS}
     tasks = [timings.Timed(work, kernel) for work in times for kernel in work.kernels]
-    warmed = dict(workers.run(timings.warm, tasks))
-    ready = [task for task in tasks if warmed[task] is None]
+    list(workers.run(timings.warm, tasks))  # what fails here fails again below, and is reported
     _progress("Timing")
-    for task, result in (warmed | dict(workers.run(timings.microseconds, ready, alone=True))).items():
+    for task, result in workers.run(timings.microseconds, tasks, alone=True):
         times[task.work][task.kernel] = result
         if isinstance(result, Failure):
             _progress(f"{task.work}: {task.kernel} did not run: {described(result.reason)}")

@@ -24,6 +24,10 @@ class Outcome:
         return isinstance(self.result, Failure)
 
     @property
+    def out_of_memory(self) -> bool:
+        return isinstance(self.result, Failure) and "out of memory" in self.result.reason
+
+    @property
     def backends(self) -> list[str]:
         return sorted({use.backend for use in self.uses})
 
@@ -63,11 +67,13 @@ def _results(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
 
 
 def _failures(outcomes: Mapping[str, Outcome], disabled: frozenset[str]) -> Iterator[str]:
+    groups: dict[str, list[str]] = {}
     for part, outcome in outcomes.items():
         if outcome.failed:
-            words = f"`{','.join(sorted(outcome.way_round))}`"
-            way = f"It passed without {words}." if outcome.way_round else "No way round it was found."
-            yield f"- **{part}** {described(outcome.result)}. {way}"
+            words = ",".join(sorted(outcome.way_round))
+            way = f"It passed without `{words}`." if words else "No way round it was found."
+            groups.setdefault(f"{described(outcome.result)}. {way}", []).append(part)
+    yield from (f"- **{', '.join(parts)}** {text}" for text, parts in groups.items())
     if needed := frozenset[str]().union(*(outcome.way_round for outcome in outcomes.values())):
         setting = f"export {switches.VARIABLE}={','.join(sorted(needed | disabled))}"
         yield from ("", "The way round: set this before your program starts, and run the check again with it.")

@@ -14,7 +14,7 @@ from .verify import verify, watch
 def decode(
     size: Size, *, queries: int = 1, alone: bool = False, layer: dict[str, Any] | None = None, **cache: Any
 ) -> None:
-    lengths = _ragged(size, queries)[: 1 if alone else None]
+    lengths = [8 * size.length] if alone else _ragged(size, queries)
     call = CacheCall(size.layer(**layer or {}), lengths, [queries] * len(lengths), **cache)
     verify(call.run, call.check, size.repeats)
 
@@ -67,15 +67,16 @@ def invariant(size: Size, window: int | None) -> None:
             raise AssertionError(f"{step} and a packed pass over the whole sequences give different bits")
 
     last = slice(int(call.cu_k[-2]), None)
-    alone = attention(*(x[None, last].requires_grad_() for x in (q, call.k, call.v)), call.sinks, **options)
+    q, k, v = (x[None, last].requires_grad_() for x in (q, call.k, call.v))
+    alone = attention(q, k, v, call.sinks, **options)
     if not same_bits(alone[0].detach(), out[last]):
         raise AssertionError("a sequence gets different bits alone and packed")
 
 
 def _ragged(size: Size, least: int) -> list[int]:
     """One long sequence, which must be split, then one with nothing cached, and enough others to fill the GPU."""
-    others = [random.randint(least, 2 * size.length) for _ in range(0 if size.quick else size.processors // 2)]
-    return [(4 if size.quick else 8) * size.length, least, *others, size.length]
+    others = [random.randint(least, 2 * size.length) for _ in range(0 if size.quick else size.processors // 4)]
+    return [max(1000, 2 * size.length), least, *others, size.length]
 
 
 def _mixed(size: Size, dim: int = 128, **options: Any) -> CacheCall:

@@ -1,6 +1,6 @@
 """How much work a part does."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -19,10 +19,10 @@ class Size(NamedTuple):
             return cls(device.type, 1, True)
         return cls(device.type, torch.cuda.get_device_properties(device).multi_processor_count, quick)
 
-    def layer(self, dim: int = 128, **changes: Any) -> Layer:
-        """Half of the model's heads are enough when quick, and for a head dim that doubles the oracle's memory."""
-        heads = (10, 2) if self.quick or dim > 128 else (20, 4)
-        return Layer(self.where, *heads, dim, **changes)
+    def layer(self, dim: int = 128, dtype: torch.dtype = torch.bfloat16) -> Layer:
+        """Half of the model's heads are enough when quick, and where each takes twice the memory."""
+        heads = (10, 2) if self.quick or dim * dtype.itemsize > 256 else (20, 4)
+        return Layer(self.where, *heads, dim, dtype)
 
     @property
     def length(self) -> int:
@@ -31,7 +31,7 @@ class Size(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """Of a batch. At full size each SM gets 20 tiles of 128 queries of a head, and at least one sequence is run."""
+        """Of a batch. At full size each SM gets 20 tiles of 128 queries of a head."""
         return 2 * self.length if self.quick else 128 * self.processors
 
     @property
@@ -41,4 +41,4 @@ class Size(NamedTuple):
     @property
     def gpu_bytes(self) -> int:
         """For a process: its context, and the oracle's float64 results and scores."""
-        return 2**30 if self.quick else 2**31 + 2**25 * self.processors
+        return 2**30 if self.quick else 2**31 + 20 * 2**20 * self.processors

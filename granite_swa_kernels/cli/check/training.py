@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 
-from ... import oracle
 from ...api import apply_rope, attention, attention_varlen
 from ...backends import dispatch
 from ...backends.hopper import FEWEST_QUERIES_AN_SM
 from ...backends.problem import RopeProblem
 from ..backend_log import Use
-from ..calls import Results, cumulative, padding
+from ..calls import Results, check_by_head, cumulative, padding
 from ..workers import note
 from .size import Size
 from .verify import verify
@@ -75,4 +74,4 @@ def _verify(size: Size, attend: Any, inputs: list[torch.Tensor], batch_invariant
         dq, dk, dv, dsinks = torch.autograd.grad(out, (q, k, v, sinks), dout)
         return {"out": out.detach(), "lse": lse.detach(), "dq": dq, "dk": dk, "dv": dv, "dsinks": dsinks}
 
-    verify(run, lambda results: oracle.check(results, *leaves, dout=dout, **options), size.repeats)
+    verify(run, lambda results: check_by_head(results, *inputs, **options), size.repeats)
