@@ -12,6 +12,7 @@ import torch
 from bench.simulator import a_block_for_each_item, busiest_sm
 from granite_swa_kernels import attention, attention_with_kvcache, oracle
 from granite_swa_kernels.backends.eager import cache as eager_cache
+from tests import simulated_extension
 from tests.caches import cache_call
 from tests.support import assert_every_warp_waits, random_call
 
@@ -120,14 +121,16 @@ def test_any_mix_keeps_every_sm_busy(serving_backend, runner, mix):
     assert most <= 1.5 * mean
 
 
+@pytest.mark.parametrize(("queries", "causal"), [(100, True), (100, False), (20, False)])
 @pytest.mark.parametrize("name", ["triton", "hopper"])
-def test_attention_shares_out_a_short_chunk_on_long_keys(runner, name):
+def test_attention_shares_out_a_short_chunk_on_long_keys(runner, name, queries, causal):
     if runner != "ptxsim":
         pytest.skip("needs the ptxsim simulator")
-    call = random_call("cpu", torch.bfloat16, (1, 100), (1, 4000), heads=(5, 1))
+    simulated_extension.install()  # `hopper` leaves 20 queries to its decode kernel
+    call = random_call("cpu", torch.bfloat16, (1, queries), (1, 9000), heads=(5, 1))
     with a_block_for_each_item(), pytest.importorskip("ptxsim").device("sm_90", sm_count=33) as gpu:
-        out = attention(*call.inputs, backend=name)
-    oracle.check({"out": out}, *call.inputs)
+        out = attention(*call.inputs, causal=causal, backend=name)
+    oracle.check({"out": out}, *call.inputs, causal=causal)
     most, mean = busiest_sm(gpu.launches, 33)
     assert most <= 1.5 * mean
 

@@ -37,7 +37,8 @@ class _Descriptor(TensorDescriptor):
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    if (cached := decoding.as_cached(problem)) is not None and has_chunks(cached):
+    many_rows = problem.q.shape[-3] * problem.group > tables.FEW_ROWS  # `auto` gives fewer to triton
+    if many_rows and (cached := decoding.as_cached(problem)) is not None:
         return kvcache(cached, out, lse)
     sizes = arguments.sizes(problem)
     q, k, v, o = map(view, (problem.q, problem.k, problem.v, out))
