@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from granite_swa_kernels.cli import machine
+
 from . import timing
 from .timing import Fields
 
@@ -19,7 +21,7 @@ def cores() -> int:
 
 
 def simulated(device: str) -> bool:
-    return device == "cuda" and torch.cuda.get_device_name().startswith("Simulated")
+    return device == "cuda" and machine.simulated()
 
 
 def dry() -> bool:
