@@ -9,11 +9,18 @@ import sys
 import timeit
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from granite_swa_kernels import apply_rope, attention, attention_varlen, attention_with_kvcache
+from granite_swa_kernels import (
+    apply_rope,
+    attention,
+    attention_varlen,
+    attention_with_kvcache,
+    scaled_dot_product_attention,
+)
 from granite_swa_kernels.flash_attn import flash_attn_func, flash_attn_with_kvcache
 
 from . import machine
@@ -41,12 +48,13 @@ def calls() -> dict[str, tuple[Run, Run | None]]:
     one, new, packed, pool = q[:, :1], k[:, :1], (q[0], k[0], v[0]), zeros(64, 16, 4, 128)
     cu = torch.tensor([0, 7, TOKENS], dtype=torch.int32, device="cuda")
     requests, pages = zeros(2, dtype=torch.int32), zeros(2, 64, dtype=torch.int32)
+    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     window, full = partial(attention, sinks=sinks, window=128), partial(attention, sinks=sinks)
 
-    def both(attend: Callable[..., object]) -> Run:
-        return lambda: torch.autograd.grad(attend(*leaves), leaves, q)  # type: ignore[arg-type]
+    def both(attend: Callable[..., Any]) -> Run:
+        return lambda: torch.autograd.grad(attend(*leaves), leaves, q)
 
-    def under_autocast(attend: Callable[..., object]) -> Run:
+    def under_autocast(attend: Callable[..., Any]) -> Run:
         return both(torch.autocast("cuda", torch.bfloat16)(attend))
 
     return {
@@ -65,6 +73,10 @@ def calls() -> dict[str, tuple[Run, Run | None]]:
         "Mixed batch on pages": (
             lambda: attention_with_kvcache(packed[0], pool, pool, requests, cu_seqlens_q=cu, block_table=pages),
             None,
+        ),
+        "scaled_dot_product_attention": (
+            lambda: scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True, sinks=sinks),
+            lambda: torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True),
         ),
         "flash_attn_func": (
             lambda: flash_attn_func(q, k, v, causal=True, window_size=(127, 0), learnable_sink=sinks),

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .api import apply_rope, attention, attention_varlen, attention_with_kvcache, merge_attention
+from .sdpa import scaled_dot_product_attention
 
 if TYPE_CHECKING:
     from .hf import GraniteSWAConfig as GraniteSWAConfig
@@ -13,7 +14,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 # What needs transformers is left out, so that `import *` works without transformers.
-__all__ = ["apply_rope", "attention", "attention_varlen", "attention_with_kvcache", "merge_attention"]
+__all__ = [
+    "apply_rope",
+    "attention",
+    "attention_varlen",
+    "attention_with_kvcache",
+    "merge_attention",
+    "scaled_dot_product_attention",
+]
 _IN_HF = ("GraniteSWAConfig", "GraniteSWAForCausalLM", "GraniteSWAModel", "enable")
 
 

@@ -284,15 +284,20 @@ def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, backend: str =
     """Rotary position embedding of q and k. Element `i` of a head is paired with element `i + D / 2`.
 
     Args:
-        q: `[B, S, Hq, D]`, with any strides.
-        k: `[B, S, Hkv, D]`.
-        cos: `[B, S, D / 2]` or `[1, S, D / 2]`, any float dtype: the cosine of each pair's angle.
+        q: `[B, S, Hq, D]`, or packed `[S, Hq, D]`, with any strides.
+        k: Likewise, with `Hkv` heads.
+        cos: `[S, D / 2]`, `[1, S, D / 2]` or `[B, S, D / 2]`, any float dtype: the cosine of each pair's angle.
         sin: Likewise.
         backend: `"auto"`, `"eager"` or `"triton"`.
 
     Returns:
         The new q and k, contiguous, in their own dtype. They are differentiable with respect to q and k.
     """
+    if getattr(cos, "ndim", None) == 2 == getattr(sin, "ndim", None):
+        cos, sin = cos[None], sin[None]
+    if getattr(q, "ndim", None) == 3 == getattr(k, "ndim", None):
+        q, k = rope.rotate(Rope(q[None], k[None], cos, sin, False, backend))
+        return q.squeeze(0), k.squeeze(0)
     return rope.rotate(Rope(q, k, cos, sin, False, backend))
 
 

@@ -11,13 +11,14 @@ from torch import Tensor
 from ..backends import dispatch
 from ..backends.problem import Gradients, Problem, empty_results
 from ..backends.recording import step
-from . import flops
+from . import flops, vmap
 from .arguments import Attention, AttentionBackward
 from .checks import check_results, checked_problem
 from .op import Op, Run, apply, refusing_backward, uncast
 
 Results = tuple[Tensor, Tensor]
 _OPTIONS = Attention._fields.index("q_offset")  # the fields before it are tensors
+_RESULTS = "out", "lse"
 _TRAINING = Attention._fields.index("training")
 
 
@@ -27,8 +28,16 @@ def attend(a: Attention) -> Results:
         a = FORWARD.converted(a)
         if a.dropout_p:
             a = a._replace(seed=torch.randint(2**62, (), device=a.q.device))
-        results = FORWARD.directly(a) or attention(*a)
+        if hasattr(a.q, "device_mesh"):
+            from . import sharded
+
+            return sharded.call(_attend_converted, a, _RESULTS, attention)  # type: ignore[no-any-return]
+        results = _attend_converted(a)
     return results  # type: ignore[no-any-return]
+
+
+def _attend_converted(a: Attention) -> Results:
+    return FORWARD.directly(a) or attention(*a)
 
 
 def _forward(a: Attention) -> Results:
@@ -108,7 +117,7 @@ def _cast(a: Attention, dtype: torch.dtype) -> Attention:
     """q, k and v alone: `torch.library.register_autocast` would round the sinks too, and to one fixed dtype."""
     if a.q.dtype is a.k.dtype is a.v.dtype is dtype:
         return a
-    return a._make((*autocast_inputs(a[:3], dtype), *a[3:]))
+    return Attention._make((*autocast_inputs(a[:3], dtype), *a[3:]))
 
 
 def autocast_inputs(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
@@ -119,6 +128,7 @@ def autocast_inputs(tensors: Sequence[Tensor], dtype: torch.dtype | None = None)
 
 
 def _backward_fake(a: Any) -> tuple[Tensor, ...]:
+    check_results(checked_problem(a), a.out, a.lse, a.dout, a.dlse)
     return tuple(Gradients.empty(a.q, a.k, a.v, a.sinks))
 
 
@@ -128,5 +138,7 @@ BACKWARD = Op("attention_backward", AttentionBackward, _backward, _backward_fake
 attention: Callable[..., Results] = FORWARD.overload
 attention_backward = BACKWARD.overload
 
+vmap.register(FORWARD, _RESULTS, _forward_fake)
+vmap.register(BACKWARD, ("q", "k", "v", "sinks"), _backward_fake)
 FORWARD.register_flops(lambda a: flops.forward_flops(checked_problem(a)))
 BACKWARD.register_flops(lambda a: flops.backward_flops(checked_problem(a)))

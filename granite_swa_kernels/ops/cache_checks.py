@@ -26,7 +26,7 @@ def checked_cache_problem(a: KVCache) -> CacheProblem:
         raise ValueError(f"with cu_seqlens_q, q must be [tokens, heads, head dim], got shape {list(q.shape)}")
     check_heads("q", q, FLOATS, device, packed)
     check_keys(q, "k_cache", k_cache, "v_cache", a.v_cache, (q.dtype, FP8), False)
-    batch, (tokens, heads, _) = q.shape[0], q.shape[-3:]
+    batch, tokens = q.shape[0], q.shape[-3]
     if a.cu_seqlens_q is not None:
         check_cu_seqlens_q(a.cu_seqlens_q, device)
         batch = a.cu_seqlens_q.shape[0] - 1
@@ -44,7 +44,7 @@ def checked_cache_problem(a: KVCache) -> CacheProblem:
             raise ValueError("ring=True needs a window: the ring forgets older tokens")
         check_ring(a.left, tokens, new, capacity)
     if a.sinks is not None:
-        check_sinks(a.sinks, heads, device)
+        check_sinks(a.sinks, q)
     if a.key_mask is not None:
         _check_rows("key_mask", a.key_mask, (torch.bool,), device, batch, "tokens")
     for name, factor in (("k_scale", a.k_scale), ("v_scale", a.v_scale)):

@@ -23,7 +23,7 @@ def checked_problem(a: Attention) -> Problem:
     packed = a.cu_seqlens_q is not None or a.cu_seqlens_k is not None
     _check_qkv(q, k, a.v, packed)
     if a.sinks is not None:
-        check_sinks(a.sinks, q.shape[-2], device)
+        check_sinks(a.sinks, q)
     if packed:
         _check_packing(a.cu_seqlens_q, a.cu_seqlens_k, device)
         if a.key_mask is not None or a.q_offsets is not None or a.q_offset is not None:
@@ -78,7 +78,7 @@ def check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | 
         check_tensor(f"outs[{index}]", out, (first.dtype,), first.device, (first.shape,))
         _check_lse(f"lses[{index}]", lse, out)
     if sinks is not None:
-        check_sinks(sinks, first.shape[-2], first.device)
+        check_sinks(sinks, first)
 
 
 def checked_rope_problem(a: Rope) -> RopeProblem:
@@ -117,10 +117,17 @@ def check_tensor(
         raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
 
 
-def check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
-    check_tensor("sinks", sinks, FLOATS, device)
+def check_sinks(sinks: Tensor, q: Tensor) -> None:
+    check_tensor("sinks", sinks, FLOATS, q.device)
+    heads = q.shape[-2]
     if sinks.shape != (heads,):
-        raise ValueError(f"sinks must have shape [{heads}], one for each query head, got {list(sinks.shape)}")
+        hint = ""
+        if sinks.shape == (q.shape[-3],):
+            hint = (
+                f". The layout here is {_LAYOUTS[q.ndim == 3]}, and {list(q.shape)} seems to have its heads first: "
+                "transpose q, k and v, or call scaled_dot_product_attention"
+            )
+        raise ValueError(f"sinks must have shape [{heads}], one for each query head, got {list(sinks.shape)}{hint}")
 
 
 def check_invariant(q: Tensor, **excluded: object) -> None:

@@ -24,9 +24,7 @@ _AUTOCAST_KEYS = [name for name in DispatchKey.__members__ if name.startswith("A
 _AUTOCAST = functools.reduce(operator.or_, (DispatchKeySet(getattr(DispatchKey, name)) for name in _AUTOCAST_KEYS))
 # Dispatch modes, vmap, functionalization and tracing each add a key to the thread's own, which are these.
 _OBSERVERS = ~DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
-# A key among the thread's excluded ones is off. Autocast on other devices is left to the dispatcher.
-_OTHER_AUTOCAST_BITS = _AUTOCAST.remove(DispatchKey.AutocastCPU).remove(DispatchKey.AutocastCUDA).raw_repr()
-_AUTOGRAD_BIT = DispatchKeySet(DispatchKey.AutogradFunctionality).raw_repr()
+_AUTOGRAD = DispatchKey.AutogradFunctionality
 # What calls an argument in messages, where the public functions have one for two of the op's.
 _PUBLIC_NAMES = {"q_offsets": "q_offset", "lengths": "cache_seqlens", "length": "cache_seqlens"}
 
@@ -87,8 +85,8 @@ class Op:
             return None
         if self._cast is None or not torch._C._is_any_autocast_enabled():
             return (autograd or self._autograd)(arguments, run)
-        device = "cuda" if arguments.q.is_cuda else "cpu" if arguments.q.is_cpu else None
-        if device and torch.is_autocast_enabled(device):
+        device = "cuda" if arguments.q.is_cuda else "cpu"
+        if torch.is_autocast_enabled(device):
             arguments = self._cast(arguments, torch.get_autocast_dtype(device))
         with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):  # it would round the eager backend's float32 products
             return (autograd or self._autograd)(arguments, run)
@@ -108,13 +106,12 @@ class Op:
             or torch._C._is_torch_function_mode_enabled()
             or torch._C._autograd._profiler_enabled()
             or forward_ad._current_level >= 0
+            or (torch.is_grad_enabled() and torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD))
         ):
             return None
-        excluded = torch._C._dispatch_tls_local_exclude_set().raw_repr()
-        if ~excluded & _OTHER_AUTOCAST_BITS or (excluded & _AUTOGRAD_BIT and torch.is_grad_enabled()):
-            return None
         types = tuple(map(type, arguments))
-        return self._runs.get(types) or self._new_run(types)
+        run = self._runs.get(types) or self._new_run(types)
+        return run if run and (arguments.q.is_cuda or arguments.q.is_cpu) else None
 
     def _new_run(self, types: tuple[type, ...]) -> Run | None:
         for (_, kind, optional), given in zip(self._fields, types, strict=True):
@@ -189,16 +186,21 @@ def apply(function: type[torch.autograd.Function], arguments: Any, run: Run, *in
 
     That part takes a function through the levels of `torch.func`. The dispatcher has done so, and this is one level.
     """
-    base = super(torch.autograd.Function, function)
     if not torch._C._are_functorch_transforms_active():
-        return base.apply(arguments, run, *inputs)  # type: ignore[attr-defined]
+        return super(torch.autograd.Function, function).apply(arguments, run, *inputs)  # type: ignore[misc]
 
     def in_outer_levels(arguments: Any) -> Any:
         with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # `apply` turns them off for every level
             return run(arguments)
 
     with enable_single_level_autograd_function():
-        return base.apply(arguments, in_outer_levels, *inputs)  # type: ignore[attr-defined]
+        return _for_one_level(function).apply(arguments, in_outer_levels, *inputs)
+
+
+@functools.cache
+def _for_one_level(function: Any) -> Any:
+    passes = {name: staticmethod(getattr(function, name)) for name in ("forward", "backward")}
+    return type(function.__name__, (torch.autograd.function._SingleLevelFunction,), passes)
 
 
 class _NoDerivative(torch.autograd.Function):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends import dispatch
+from . import vmap
 from .arguments import Rope
 from .checks import checked_rope_problem
 from .op import Op, Run, apply
@@ -16,7 +17,14 @@ Results = tuple[Tensor, Tensor]
 
 def rotate(a: Rope) -> Results:
     """What every interface calls, with values of any type."""
-    return ROPE.call(a)  # type: ignore[no-any-return]
+    if (results := ROPE.directly(a)) is None:
+        if hasattr(a.q, "device_mesh"):
+            from . import sharded
+
+            results = sharded.call(ROPE.call, ROPE.converted(a), ("q", "k"), rope)
+        else:
+            results = ROPE.call(a)
+    return results  # type: ignore[no-any-return]
 
 
 def _rotate(a: Rope) -> Results:
@@ -60,3 +68,4 @@ def _with_autograd(a: Rope, run: Run) -> Any:
 
 ROPE = Op("rope", Rope, _rotate, _fake, 2, _with_autograd)
 rope: Callable[..., Results] = ROPE.overload
+vmap.register(ROPE, ("q", "k"), _fake)

@@ -99,15 +99,15 @@ def test_inference_mode_outranks_enable_grad(planned):
     assert not out.requires_grad
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda", "mps", "xpu"])
-def test_only_autocast_on_other_devices_takes_the_dispatcher(device):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_autocast_skips_the_dispatcher_and_casts_only_on_its_own_device(device):
     x = torch.ones(1, 6, 2, 8)
     torch.set_autocast_enabled(device, True)
     try:
         results = ops.FORWARD.directly(Attention(x, x, x, *[None] * 10, 0.0, None, "auto"))
     finally:
         torch.set_autocast_enabled(device, False)
-    assert (results and results[0].dtype) == {"cpu": torch.bfloat16, "cuda": torch.float32}.get(device)
+    assert results[0].dtype == (torch.bfloat16 if device == "cpu" else torch.float32)
 
 
 def test_training_under_autocast_does_not_import_dynamo():

@@ -130,6 +130,18 @@ def test_one_graph_serves_every_size(backend, device, half):
         assert_rotated(torch.autograd.grad(results[0], q, q)[0], q, cos, -sin)
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_packed_tensors_and_tables_without_a_batch(packed):
+    q, k, cos, sin = inputs("cpu", torch.float32, batch=2 - packed, dim=8, table_rows=1)
+
+    def without_batch(q, k, cos, sin):
+        if not packed:
+            return apply_rope(q, k, cos[0], sin[0])
+        return tuple(x[None] for x in apply_rope(q[0], k[0], cos[0], sin[0]))
+
+    verify(q, k, cos, sin, without_batch)
+
+
 def test_second_derivatives_and_one_input_alone():
     q, k, cos, sin = inputs("cpu", torch.float64, 1, 2, (2, 1), 4)
     assert torch.autograd.gradgradcheck(lambda q: apply_rope(q, k, cos, sin)[0] ** 2, q.requires_grad_())

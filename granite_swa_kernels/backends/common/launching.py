@@ -66,7 +66,8 @@ def is_direct() -> bool:
 
 
 def _through_triton(kernel: Any, grid: tuple[int, int, int], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-    makers = {i: functools.partial(type(x), **_constants(x)) for i, x in enumerate(args) if hasattr(x, "block_shape")}
+    descriptors: dict[int, Any] = {i: x for i, x in enumerate(args) if hasattr(x, "block_shape")}
+    makers = {i: functools.partial(type(x), **_constants(x)) for i, x in descriptors.items()}
 
     def run(grid: tuple[int, int, int], *args: Any) -> None:
         kernel[grid](*(makers[i](*x) if i in makers else x for i, x in enumerate(args)), **options)
