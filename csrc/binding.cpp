@@ -10,14 +10,14 @@
 namespace granite_swa {
 namespace {
 
-using Four = std::tuple<uintptr_t, int64_t, int64_t, int64_t>;  // the fields of `Heads` or of `Numbers`
+using Four = std::tuple<uintptr_t, int64_t, int64_t, int64_t>;  // the fields of `Heads` or of `SmallMatrix`
 
 Heads heads_of(const Four& x) {
   const auto [data, outer, token, head] = x;
   return {reinterpret_cast<void*>(data), outer, token, head};
 }
 
-Numbers numbers_of(const Four& x) {
+SmallMatrix matrix_of(const Four& x) {
   const auto [data, row, column, type] = x;
   return {reinterpret_cast<void*>(data), row, column, Type(type)};
 }
@@ -33,8 +33,8 @@ void decode(int type, bool fp8, Four q, Four k_cache, Four v_cache, Four out, Fo
       Type(type), fp8,
       heads_of(q), heads_of(k_cache), heads_of(v_cache), heads_of(out), heads_of(k), heads_of(v),
       reinterpret_cast<float*>(lse),
-      numbers_of(lengths), numbers_of(cu_q), numbers_of(sinks), numbers_of(block_table), numbers_of(key_mask),
-      numbers_of(k_scale), numbers_of(v_scale),
+      matrix_of(lengths), matrix_of(cu_q), matrix_of(sinks), matrix_of(block_table), matrix_of(key_mask),
+      matrix_of(k_scale), matrix_of(v_scale),
       length, batch, q_len, heads, group, page_size, capacity,
       new_len, dim, v_dim, pages, limit, mask_len, left, right,
       scale, softcap, reinterpret_cast<const Piece*>(pieces), reinterpret_cast<float*>(partials),

@@ -15,7 +15,7 @@ template <class C>
 constexpr int kChunk = 16 / sizeof(C);  // elements in 16 bytes
 
 // A token's row: in a page of the cache, among the new tokens, or nowhere.
-struct alignas(8) Place {
+struct alignas(8) KVRow {
   static constexpr int kHidden = -1, kNew = -2;
   int page, row;
 };
@@ -32,23 +32,23 @@ struct KVSequence {
     end = max(piece.end, 0), length = max(end - new_tokens(p, piece.q_end - piece.q_begin), 0);
   }
 
-  __device__ float scale(const Numbers& x) const { return x.data ? element<float>(x, batch, head) : 1.f; }
+  __device__ float scale(const SmallMatrix& x) const { return x.data ? element<float>(x, batch, head) : 1.f; }
 
-  __device__ Place slot_of(const Params& p, int token) {
+  __device__ KVRow slot_of(const Params& p, int token) {
     const int slot = token % p.capacity;
     if (!p.block_table.data) return {batch, slot};
     const int64_t page = integer(p.block_table, batch, slot / p.page_size);
     bad |= page >= p.pages;
-    return {0 <= page && page < p.pages ? int(page) : Place::kHidden, slot % p.page_size};
+    return {0 <= page && page < p.pages ? int(page) : KVRow::kHidden, slot % p.page_size};
   }
 
   // Where attention reads the token, if it lies before `stop`.
-  __device__ Place source_of(const Params& p, int token, int stop) {
-    if (token >= stop) return {Place::kHidden, 0};
+  __device__ KVRow source_of(const Params& p, int token, int stop) {
+    if (token >= stop) return {KVRow::kHidden, 0};
     const bool shown = token >= p.mask_len || element<bool>(p.key_mask, batch, token);
-    const Place slot = slot_of(p, token);
-    const Place place = token < length ? slot : Place{Place::kNew, new_begin + token - length};
-    return {shown && slot.page != Place::kHidden ? place.page : Place::kHidden, place.row};
+    const KVRow slot = slot_of(p, token);
+    const KVRow source = token < length ? slot : KVRow{KVRow::kNew, new_begin + token - length};
+    return {shown && slot.page != KVRow::kHidden ? source.page : KVRow::kHidden, source.row};
   }
 
   template <class X>
@@ -111,10 +111,10 @@ __device__ void append(const Params& p, KVSequence kv, int part, int parts) {
   const int stop = kv.end, start = max(kv.length, stop - p.capacity);
 #pragma unroll 1
   for (int token = start + (part + 1) * warps - 1 - threadIdx.x / 32; token < stop; token += parts * warps) {
-    const Place to = kv.slot_of(p, token);
+    const KVRow to = kv.slot_of(p, token);
     const T* from = kv.row<const T>(value ? p.v : p.k, kv.batch, kv.new_begin + token - kv.length) + column;
     const uint4 chunk = to_cache<C>(from, kv.scale(value ? p.v_scale : p.k_scale));
-    if (to.page == Place::kHidden) continue;
+    if (to.page == KVRow::kHidden) continue;
     *reinterpret_cast<uint4*>(kv.row<C>(value ? p.v_cache : p.k_cache, to.page, to.row) + column) = chunk;
   }
 }

@@ -11,7 +11,7 @@ constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 constexpr float kNoMax = -1e38f;  // a row's maximum before it has seen a key; finite, so that differences are not NaN
 constexpr int kCombineWarps = 8, kCombineLoads = 9;  // a warp starts this many loads before it waits for one
 
-__device__ inline float sink_of(const Numbers& sinks, int head) {
+__device__ inline float sink_of(const SmallMatrix& sinks, int head) {
   if (!sinks.data) return -CUDART_INF_F;
   if (sinks.type == Type::kBf16) return element<__nv_bfloat16>(sinks, 0, head);
   if (sinks.type == Type::kF16) return element<__half>(sinks, 0, head);

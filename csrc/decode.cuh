@@ -17,7 +17,7 @@ union Shared {
   static constexpr int kStages = sizeof(Keys) < 16384 ? 4 : 3;  // at most 99 KiB in all, which every GPU has
   struct {
     Keys k[kStages], v[kStages];
-    Place places[kStages + 1][kKeys];  // found a tile ahead of the copies, so that those never wait for a block table
+    KVRow sources[kStages + 1][kKeys];  // found a tile ahead of the copies, so that those never wait for a block table
   } loop;
   struct {
     float rows[16 * kMaxWarps][kDim + 8];  // 16 from each warp
@@ -27,16 +27,16 @@ union Shared {
 
 // Starts the copy of one key or value. `kLanes` lanes share it, so that they read whole cache lines.
 template <class T, class C, int kLanes, bool kMayBeNew, class Keys>
-__device__ void copy_row(Keys& tile, int key, Place place, const KVSequence& kv, const Heads& cache, const Heads& fresh,
-                         int dim, float scale) {
-  const C* row = kv.row<const C>(cache, max(place.page, 0), place.row);
-  const T* new_row = kv.row<const T>(fresh, kv.batch, place.row);
-  const bool is_new = kMayBeNew && place.page == Place::kNew;
+__device__ void copy_row(Keys& tile, int key, KVRow source, const KVSequence& kv, const Heads& cache,
+                         const Heads& fresh, int dim, float scale) {
+  const C* row = kv.row<const C>(cache, max(source.page, 0), source.row);
+  const T* new_row = kv.row<const T>(fresh, kv.batch, source.row);
+  const bool is_new = kMayBeNew && source.page == KVRow::kNew;
   if (!kIsFp8<C> && is_new) row = reinterpret_cast<const C*>(new_row);
 #pragma unroll
   for (int i = 0; i < Keys::kChunks / kLanes; i++) {
     const int chunk = i * kLanes + threadIdx.x % kLanes, column = chunk * kChunk<C>;
-    const bool wanted = place.page != Place::kHidden && column < dim;
+    const bool wanted = source.page != KVRow::kHidden && column < dim;
     if (kIsFp8<C> && is_new && wanted) {
       *tile.at(key, chunk) = to_cache<C>(new_row + column, scale);
     } else {
@@ -48,7 +48,7 @@ __device__ void copy_row(Keys& tile, int key, Place place, const KVSequence& kv,
 template <class T, class C, int kDim>
 __device__ void attend(const Params& p, const Piece& piece, Shared<C, kDim>& shared) {
   constexpr int kStages = Shared<C, kDim>::kStages;
-  auto& places = shared.loop.places;
+  auto& sources = shared.loop.sources;
   KVSequence kv(p, piece);
   const float k_scale = kv.scale(p.k_scale), v_scale = kv.scale(p.v_scale);
 
@@ -71,10 +71,10 @@ __device__ void attend(const Params& p, const Piece& piece, Shared<C, kDim>& sha
   const auto copy = [&](int step) {
     constexpr int kLanes = kDim < 8 * kChunk<C> ? kDim / kChunk<C> : 8;
     const auto copy_key = [&](int key, auto may_be_new) {
-      const Place place = places[step % (kStages + 1)][key];
+      const KVRow source = sources[step % (kStages + 1)][key];
       auto &k = shared.loop.k[step % kStages], &v = shared.loop.v[step % kStages];
-      copy_row<T, C, kLanes, decltype(may_be_new)::value>(k, key, place, kv, p.k_cache, p.k, p.dim, k_scale);
-      copy_row<T, C, kLanes, decltype(may_be_new)::value>(v, key, place, kv, p.v_cache, p.v, p.v_dim, v_scale);
+      copy_row<T, C, kLanes, decltype(may_be_new)::value>(k, key, source, kv, p.k_cache, p.k, p.dim, k_scale);
+      copy_row<T, C, kLanes, decltype(may_be_new)::value>(v, key, source, kv, p.v_cache, p.v, p.v_dim, v_scale);
     };
     if (kIsFp8<C> && warps == kMinWarps && begin + (step + 1) * kKeys <= min(end, kv.length)) {
       // With half the bytes a key, the instructions are what bounds FP8. Most tiles need few of them.
@@ -93,7 +93,7 @@ __device__ void attend(const Params& p, const Piece& piece, Shared<C, kDim>& sha
 
 #pragma unroll 1
   for (int i = threadIdx.x; i < min(kStages, steps) * kKeys; i += blockDim.x) {
-    places[i / kKeys][i % kKeys] = kv.source_of(p, begin + i, end);
+    sources[i / kKeys][i % kKeys] = kv.source_of(p, begin + i, end);
   }
   __syncthreads();
 #pragma unroll 1
@@ -122,11 +122,11 @@ __device__ void attend(const Params& p, const Piece& piece, Shared<C, kDim>& sha
     const int token = begin + step * kKeys;
     if (threadIdx.x < kKeys && step + kStages < steps) {
       const int ahead = token + kStages * kKeys + threadIdx.x;
-      places[(step + kStages) % (kStages + 1)][threadIdx.x] = kv.source_of(p, ahead, end);
+      sources[(step + kStages) % (kStages + 1)][threadIdx.x] = kv.source_of(p, ahead, end);
     }
     if (warp_row < rows) {
       for (int key = key_warp * kStep; key < min(kKeys, end - token); key += key_warps * kStep) {
-        softmax.add(shared.loop.k[step % kStages], shared.loop.v[step % kStages], places[step % (kStages + 1)], key,
+        softmax.add(shared.loop.k[step % kStages], shared.loop.v[step % kStages], sources[step % (kStages + 1)], key,
                     token + key, cap);
       }
     }

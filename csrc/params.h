@@ -22,7 +22,7 @@ struct Heads {
 };
 
 // A small matrix with any strides. `data` is null if the call has none.
-struct Numbers {
+struct SmallMatrix {
   const void* data;
   int64_t row, column;
   Type type;
@@ -36,7 +36,7 @@ struct Params {
   bool fp8;   // whether the caches are FP8, and not of `type`
   Heads q, k_cache, v_cache, out, k, v;
   float* lse;  // contiguous [batch, heads * group, q_len], without the batch if packed
-  Numbers lengths, cu_q, sinks, block_table, key_mask, k_scale, v_scale;
+  SmallMatrix lengths, cu_q, sinks, block_table, key_mask, k_scale, v_scale;
   int length;  // of every sequence, if there are no `lengths`
   Divisor batch, q_len, heads, group, page_size, capacity;
   int new_len, dim, v_dim, pages, limit, mask_len, left, right;

@@ -15,11 +15,11 @@ struct alignas(16) Piece {
 static_assert(sizeof(Piece) == 4 * 12, "PITCH in pieces.py");
 
 template <class X>
-__device__ X element(const Numbers& x, int row, int column) {
+__device__ X element(const SmallMatrix& x, int row, int column) {
   return static_cast<const X*>(x.data)[row * x.row + column * x.column];
 }
 
-__device__ inline int64_t integer(const Numbers& x, int row, int column) {
+__device__ inline int64_t integer(const SmallMatrix& x, int row, int column) {
   return x.type == Type::kI32 ? element<int32_t>(x, row, column) : element<int64_t>(x, row, column);
 }
 

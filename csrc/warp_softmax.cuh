@@ -75,7 +75,7 @@ struct WarpSoftmax {
 
   // Adds the keys from `key` of the tile, whose token is `token`.
   template <class Keys>
-  __device__ void add(Keys& k, Keys& v, const Place* places, int key, int token, float cap) {
+  __device__ void add(Keys& k, Keys& v, const KVRow* sources, int key, int token, float cap) {
     const int lane = threadIdx.x % 32, own_key = key + lane % 8 + lane / 16 * 8, own_chunk = lane / 8 % 2;
     float x[2][4] = {}, more[2][4] = {};  // two sums, to halve the chain of dependent products
 #pragma unroll
@@ -102,7 +102,7 @@ struct WarpSoftmax {
     for (int i = 0; i < 8; i++) {
       const int column = i / 4 * 8 + lane % 4 * 2 + i % 2;
       const Row& row = rows[i / 2 % 2];
-      const bool hidden = places[key + column].page == Place::kHidden;
+      const bool hidden = sources[key + column].page == KVRow::kHidden;
       // With `||`, each of the eight tests would be a branch.
       if (hidden | (token + column < row.begin) | (token + column >= row.end)) x[i / 4][i % 4] = -CUDART_INF_F;
     }

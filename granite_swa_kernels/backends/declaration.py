@@ -73,7 +73,7 @@ class Backend:
     refusal: Callable[[Any, Pass], str | None] = lambda problem, which: None  # why it cannot run a problem
     repeatable: Callable[[Problem], bool] = lambda problem: True  # whether the gradients are, to the bit
     batch_invariant: bool = False  # whether it keeps that promise for every such problem that it does not refuse
-    outrun: Callable[[Any, Pass], bool] = lambda problem, which: False  # whether `auto` should pass it over
+    is_slower: Callable[[Any, Pass], bool] = lambda problem, which: False  # whether `auto` should pass it over
     tuned_for: Callable[[ProblemClass], bool] = lambda kind: False  # where a table may name it
     kernels: tuple[Kernel[Any], ...] = ()
     require: Callable[[int], None] = lambda capability: None  # raises `UnusableError` for what else it lacks

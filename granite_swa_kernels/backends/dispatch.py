@@ -80,7 +80,7 @@ def _usable(preferred: tuple[str, ...], which: Pass, problem: AnyProblem) -> Ite
         backend = registry.DECLARED[name]
         failed = _kernels(backend, which, problem) in _failed and not _keeps_its_backend(which, problem)
         passed_over = failed or name in switches.disabled()
-        if not passed_over and _serves(backend, which, problem) and not backend.outrun(problem, which):
+        if not passed_over and _serves(backend, which, problem) and not backend.is_slower(problem, which):
             yield backend
 
 

@@ -46,7 +46,7 @@ def _decode(rows: int, problem: CacheProblem, tensors: Tensors, division: Divisi
         problem.quantised,
         *map(_heads, (*tensors[:4], *new)),
         tensors.lse.data_ptr(),
-        *map(_numbers, (*small, problem.k_scale, problem.v_scale)),
+        *map(_matrix, (*small, problem.k_scale, problem.v_scale)),
         *(problem.length, problem.batch, tokens, heads, problem.group, page_size, problem.capacity),
         *(problem.new_tokens, dim, v_dim, pages, problem.limit),
         0 if key_mask is None else min(key_mask.shape[1], 2**31 - 1),
@@ -62,5 +62,5 @@ def _heads(x: View | None) -> tuple[int, ...]:
     return _ABSENT if x is None else (x.data.data_ptr(), x.batch, x.token, x.head)
 
 
-def _numbers(x: Tensor | None) -> tuple[int, ...]:
+def _matrix(x: Tensor | None) -> tuple[int, ...]:
     return _ABSENT if x is None else (x.data_ptr(), *matrix_strides(x), _TYPES[x.dtype])

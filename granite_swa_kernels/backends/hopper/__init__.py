@@ -28,7 +28,7 @@ def _refusal(problem: Problem | CacheProblem, which: Pass) -> str | None:
     return None
 
 
-def _outrun(problem: Problem | CacheProblem, which: Pass) -> bool:
+def _is_slower(problem: Problem | CacheProblem, which: Pass) -> bool:
     if isinstance(problem, CacheProblem):  # its tiles have 64 tokens or more of one head, where Triton's mix the heads
         return problem.q.shape[-3] < 64 or not BACKEND.launchers().has_chunks(problem)
     if which != "backward" or problem.width > NARROW:
@@ -43,7 +43,7 @@ BACKEND = Backend(
     architectures=range(90, 91),
     refusal=_refusal,
     repeatable=lambda problem: problem.width <= NARROW,
-    outrun=_outrun,
+    is_slower=_is_slower,
     tuned_for=lambda kind: kind.light and kind.work != "decode",
     kernels=KERNELS,
 )

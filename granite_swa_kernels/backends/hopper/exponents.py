@@ -18,7 +18,7 @@ def _exponents(count: int) -> str:
     """
     scale, maxima = f"${2 * count}", (f"${3 * count}", f"${3 * count + 2}")
     rows = [i // 2 % 2 for i in range(count)]
-    lines = [".reg .pred p; .reg .f32 x, size0, size1, shift0, shift1, early0, early1, late0, late1;"]
+    lines = [".reg .pred p; .reg .f32 x, size0, size1, shift0, shift1, before0, before1, after0, after1;"]
     lines += [f"abs.f32 size{row}, {maxima[row]}; neg.f32 shift{row}, {maxima[row]};" for row in range(2)]
     lines += [
         f"max.f32 x, size0, size1; setp.ge.f32 p, x, {HUGE.value};",
@@ -26,9 +26,9 @@ def _exponents(count: int) -> str:
     ]
     for row in range(2):
         lines += [f"setp.ge.f32 p, size{row}, {HUGE.value};"]
-        lines += [f"selp.f32 early{row}, {scale}, 1.0, p; selp.f32 late{row}, 1.0, {scale}, p;"]
+        lines += [f"selp.f32 before{row}, {scale}, 1.0, p; selp.f32 after{row}, 1.0, {scale}, p;"]
     for i, row in enumerate(rows):
-        lines += [f"mul.rn.f32 x, ${count + i}, early{row}; fma.rn.f32 ${i}, x, late{row}, shift{row};"]
+        lines += [f"mul.rn.f32 x, ${count + i}, before{row}; fma.rn.f32 ${i}, x, after{row}, shift{row};"]
     lines += ["bra.uni DONE;", "FUSED:"]
     lines += [f"fma.rn.f32 ${i}, ${count + i}, {scale}, shift{row};" for i, row in enumerate(rows)]
     return "\n".join(["{", *lines, "DONE:", "}"])

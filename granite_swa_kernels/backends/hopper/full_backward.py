@@ -28,8 +28,8 @@ from .backward_order import KEYS
 from .compat import tma_add, tma_load
 from .dq_sum import shuffle_columns
 from .pipelines import K, Pipeline, buffer, buffers
-from .tiles import ROWS, Call, Run
-from .transfers import Array
+from .tiles import ROWS, Call, TileOrigin
+from .transfers import GlobalTensor
 from .work_queue import Queue
 
 Q, DOUT, STATS = (gl.constexpr(i) for i in range(3))  # the buffers of `Shared.rows`
@@ -81,10 +81,10 @@ def _work(call: Call, apart: gl.tensor, number: gl.tensor, GROUP: gl.constexpr) 
 
 
 @gluon.jit
-def _queries(sequence: Sequence, work: Work, step: Step) -> Run:
+def _queries(sequence: Sequence, work: Work, step: Step) -> TileOrigin:
     outside = work.heads_outside != 0
     head, tile = gl.where(outside, step.outer, step.inner), gl.where(outside, step.inner, step.outer)
-    return Run(sequence.batch, work.head + head, work.start + tile * work.stride)
+    return TileOrigin(sequence.batch, work.head + head, work.start + tile * work.stride)
 
 
 @gluon.jit
@@ -95,20 +95,27 @@ def _next(work: Work, step: Step) -> Step:
 
 @gluon.jit
 def _load_keys(
-    k: Array, v: Array, shared: Shared, call: Call, sequence: Sequence, work: Work, done: gl.tensor, WHICH: gl.constexpr
+    k: GlobalTensor,
+    v: GlobalTensor,
+    shared: Shared,
+    call: Call,
+    sequence: Sequence,
+    work: Work,
+    done: gl.tensor,
+    WHICH: gl.constexpr,
 ) -> None:
     n = 2 * done + WHICH
-    run = Run(sequence.batch, work.kv_head, work.first + WHICH * ROWS)
+    origin = TileOrigin(sequence.batch, work.kv_head, work.first + WHICH * ROWS)
     stage, full = buffers(shared.kv, n), pipelines.acquire(shared.kv, n)
-    transfers.load_only((k.descriptor, v.descriptor), (k.view, v.view), stage, run, full, call, sequence, True)
+    transfers.load_only((k.descriptor, v.descriptor), (k.view, v.view), stage, origin, full, call, sequence, True)
 
 
 @gluon.jit
 def _produce(
-    q: Array,
-    k: Array,
-    v: Array,
-    dout: Array,
+    q: GlobalTensor,
+    k: GlobalTensor,
+    v: GlobalTensor,
+    dout: GlobalTensor,
     stats: tma.tensor_descriptor,
     shared: Shared,
     call: Call,
@@ -125,12 +132,12 @@ def _produce(
             step = Step(gl.to_tensor(0), gl.to_tensor(0))
             for i in range(gl.maximum(work.steps, 1)):
                 if i < work.steps:
-                    run = _queries(sequence, work, step)
+                    origin = _queries(sequence, work, step)
                     full = pipelines.acquire(shared.rows, n + i)
                     stage = buffer(shared.rows, n + i, Q), buffer(shared.rows, n + i, DOUT)
                     descriptors, views = (q.descriptor, dout.descriptor), (q.view, dout.view)
-                    transfers.load_only(descriptors, views, stage, run, full, call, sequence, False, MORE)
-                    at = [tiles.batch_head(call, run, GROUP).to(gl.int32), 2 * run.first]
+                    transfers.load_only(descriptors, views, stage, origin, full, call, sequence, False, MORE)
+                    at = [tiles.batch_head(call, origin, GROUP).to(gl.int32), 2 * origin.first]
                     tma_load(stats, at, full, buffer(shared.rows, n + i, STATS))
                 if i == 0:  # the second consumer is the last to let go of its keys, and the first need not wait for it
                     _load_keys(k, v, shared, call, sequence, work, done, 1)
@@ -157,7 +164,7 @@ def _add_dq(
     shared: Shared,
     call: Call,
     sequence: Sequence,
-    run: Run,
+    origin: TileOrigin,
     n: gl.tensor,
     done: gl.tensor,
     WHICH: gl.constexpr,
@@ -176,11 +183,11 @@ def _add_dq(
         pipelines.release(shared.ds, n)
         if call.batching.cu_q is not None:  # a neighbour's rows have no weight, but a NaN key would still reach them
             own = sequence.queries
-            if (run.first < own.begin) | (run.first + ROWS > own.end):
-                row = run.first + tiles.rows_of(64)[:, None]
+            if (origin.first < own.begin) | (origin.first + ROWS > own.end):
+                row = origin.first + tiles.rows_of(64)[:, None]
                 acc = gl.where((row >= own.begin) & (row < own.end), acc, 0.0)
         transfers.stage(shared.staging.index(WHICH), shuffle_columns(acc))
-        tma_add(dq, [run.batch, run.head, run.first, COLUMN], shared.staging.index(WHICH))
+        tma_add(dq, [origin.batch, origin.head, origin.first, COLUMN], shared.staging.index(WHICH))
 
 
 @gluon.jit
@@ -208,8 +215,8 @@ def _consume(
         pipelines.wait(shared.kv, 2 * done + WHICH)
         for i in tl.range(work.steps, disable_licm=True):
             n = registers.uniform(n)
-            run = _queries(sequence, work, step)
-            token = run.first
+            origin = _queries(sequence, work, step)
+            token = origin.first
             pipelines.wait(shared.rows, n)
             own = registers.uniform(2 * done + WHICH)
             k, v = buffers(shared.kv, own)
@@ -246,13 +253,13 @@ def _consume(
             pipelines.release(shared.rows, n)
             if i > 0:  # a step late, so that neither consumer waits for the other
                 _add_dq(dq, shared, call, sequence, previous, n - 1, done, WHICH)
-            n, step, previous = n + 1, _next(work, step), run
+            n, step, previous = n + 1, _next(work, step), origin
         if work.steps > 0:
             _add_dq(dq, shared, call, sequence, previous, n - 1, done, WHICH)
         pipelines.wait(shared.kv, 2 * done + 1 - WHICH)
         pipelines.release(shared.kv, 2 * done + 1 - WHICH)
         pipelines.release(shared.kv, 2 * done + WHICH)
-        result = Run(sequence.batch, work.result_head, first)
+        result = TileOrigin(sequence.batch, work.result_head, first)
         transfers.store_directly(dv_view, dv_tile, result, sequence.k_end)
         transfers.store_directly(dk_view, dk_tile * call.scale, result, sequence.k_end)
         done += 1
@@ -290,8 +297,8 @@ def full_backward(
 ) -> None:
     """If `apart` is 1, each query head is a work item of its own, and dk and dv have as many heads as q."""
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
-    q, k, v = Array(q_descriptor, q_view), Array(k_descriptor, k_view), Array(v_descriptor, v_view)
-    dout = Array(dout_descriptor, dout_view)
+    q, k, v = GlobalTensor(q_descriptor, q_view), GlobalTensor(k_descriptor, k_view), GlobalTensor(v_descriptor, v_view)
+    dout = GlobalTensor(dout_descriptor, dout_view)
     gl.static_assert(DS_STAGES >= 2, "dQ runs a step behind dS")
     ds = gl.allocate_shared_memory(q_descriptor.dtype, [2 * DS_STAGES, ROWS, ROWS], gl.NVMMASharedLayout(128, 16))
     staging = tiles.new_tiles(dq_descriptor, 2)

@@ -17,8 +17,8 @@ from ..common.visibility import Batching, Sequence, Sizes, locate, poisoned, rea
 from . import exponents, masks, pages, pipelines, registers, tiles, transfers, work_queue
 from .compat import SHARES_OPERANDS
 from .pipelines import Pipeline, buffer, buffers
-from .tiles import ROWS, Call, Run
-from .transfers import Array
+from .tiles import ROWS, Call, TileOrigin
+from .transfers import GlobalTensor
 from .work_queue import Queue
 
 LAST_ROUNDS = gl.constexpr(8)  # items for each block in the sequences that go together
@@ -71,8 +71,8 @@ def _work(
 
 @gluon.jit
 def _load_keys(
-    k: Array,
-    v: Array,
+    k: GlobalTensor,
+    v: GlobalTensor,
     shared: Shared,
     call: Call,
     sequence: Sequence,
@@ -85,7 +85,7 @@ def _load_keys(
     item = 0
     for step in range(work.steps + 1):
         if step < work.steps:  # NaN in a hidden key's K does not survive the mask
-            keys = Run(sequence.batch, work.head // GROUP, work.start + step * KEYS)
+            keys = TileOrigin(sequence.batch, work.head // GROUP, work.start + step * KEYS)
             if call.batching.table is None:
                 transfers.load(
                     (k.descriptor,), buffers(shared.k, n + step), keys, pipelines.acquire(shared.k, n + step)
@@ -95,7 +95,7 @@ def _load_keys(
         else:  # while the last V waits for its stage
             item = work_queue.draw(shared.queue)
         if step > 0:
-            keys = Run(sequence.batch, work.head // GROUP, work.start + (step - 1) * KEYS)
+            keys = TileOrigin(sequence.batch, work.head // GROUP, work.start + (step - 1) * KEYS)
             if call.batching.table is None:
                 full, stage = pipelines.acquire(shared.v, n + step - 1), buffers(shared.v, n + step - 1)
                 transfers.load_only((v.descriptor,), (v.view,), stage, keys, full, call, sequence, True)
@@ -105,7 +105,9 @@ def _load_keys(
 
 
 @gluon.jit
-def _produce(q: tma.tensor_descriptor, k: Array, v: Array, shared: Shared, call: Call, GROUP: gl.constexpr) -> None:
+def _produce(
+    q: tma.tensor_descriptor, k: GlobalTensor, v: GlobalTensor, shared: Shared, call: Call, GROUP: gl.constexpr
+) -> None:
     CONSUMERS: gl.constexpr = shared.staging.shape[0]
     item, done, n = registers.block_index(), 0, 0
     while item < work_queue.item_count(call, tiles.sizes_of(call).heads * GROUP, CONSUMERS * ROWS, False):
@@ -115,8 +117,8 @@ def _produce(q: tma.tensor_descriptor, k: Array, v: Array, shared: Shared, call:
             work_queue.post(shared.queue, done, sequence, fields if call.batching.chunks is None else work)
             for which in gl.static_range(CONSUMERS):
                 full = pipelines.acquire(shared.q, CONSUMERS * done + which)
-                run = Run(tiles.q_batch(call, sequence), work.head, work.begin + which * ROWS)
-                transfers.load((q,), buffers(shared.q, CONSUMERS * done + which), run, full)
+                origin = TileOrigin(tiles.q_batch(call, sequence), work.head, work.begin + which * ROWS)
+                transfers.load((q,), buffers(shared.q, CONSUMERS * done + which), origin, full)
             item = _load_keys(k, v, shared, call, sequence, work, n, GROUP)
             n += work.steps
             done += 1
@@ -166,8 +168,8 @@ def _consume(
     while work_queue.reaches(shared.queue, done):
         sequence, fields = work_queue.receive(shared.queue, done, call, 5)
         work = Work(fields[0], fields[1], fields[2], fields[3], fields[4])
-        run = Run(tiles.q_batch(call, sequence), work.head, work.begin + WHICH * ROWS)
-        end = gl.where(run.first < sequence.queries.begin, run.first, sequence.queries.end)
+        origin = TileOrigin(tiles.q_batch(call, sequence), work.head, work.begin + WHICH * ROWS)
+        end = gl.where(origin.first < sequence.queries.begin, origin.first, sequence.queries.end)
         sink = poisoned(load_sinks(sinks, work.head), call.batching, sequence)
         pipelines.wait(shared.q, CONSUMERS * done + WHICH)
         if Q_IN_REGISTERS:
@@ -179,28 +181,28 @@ def _consume(
         pages.landed(call)
         x = hopper.warpgroup_mma_wait(0, deps=[tiles.start_scores(q, buffer(shared.k, n))])  # [ROWS, KEYS]
         pipelines.release(shared.k, n)
-        x = masks.apply(x, call, sequence, run.first, work.start)
+        x = masks.apply(x, call, sequence, origin.first, work.start)
         x, row_max = _softmax(x, gl.full([ROWS], NO_MAX, gl.float32, gl.SliceLayout(1, x.type.layout)), scale)
         row_sum = gl.sum(x, 1)  # [ROWS]
         p = tiles.as_operand(x, shared.v.buffers[0])
         acc = tiles.zeros(DIM)  # [ROWS, DIM]
-        decay = gl.zeros_like(row_sum)
+        rescale = gl.zeros_like(row_sum)
         for step in range(1, work.steps):
             pipelines.wait(shared.k, n + 1)
             pages.landed(call)
             _turn("sync", WHICH, TURNS)
             scores = tiles.start_scores(q, buffer(shared.k, n + 1))
-            acc = tiles.scale_rows(acc, decay)
+            acc = tiles.scale_rows(acc, rescale)
             pipelines.wait(shared.v, n)
             pages.landed(call)
             product = hopper.warpgroup_mma(p, buffer(shared.v, n), acc, is_async=True)
             _turn("arrive", (WHICH + 1) % CONSUMERS, TURNS)
             x = hopper.warpgroup_mma_wait(1, deps=[scores])
             pipelines.release(shared.k, n + 1)
-            x = masks.apply(x, call, sequence, run.first, work.start + step * KEYS)
+            x = masks.apply(x, call, sequence, origin.first, work.start + step * KEYS)
             x, new_max = _softmax(x, row_max, scale)
-            decay = gl.exp2(row_max - new_max)
-            row_max, row_sum = new_max, row_sum * decay + gl.sum(x, 1)
+            rescale = gl.exp2(row_max - new_max)
+            row_max, row_sum = new_max, row_sum * rescale + gl.sum(x, 1)
             if OVERLAP:
                 pipelines.hold(shared.v, n)
             acc, x = hopper.warpgroup_mma_wait(0, deps=[product, x])
@@ -211,15 +213,15 @@ def _consume(
             pipelines.release(shared.q, CONSUMERS * done + WHICH)
         pipelines.wait(shared.v, n)
         pages.landed(call)
-        acc = hopper.warpgroup_mma(p, buffer(shared.v, n), tiles.scale_rows(acc, decay))
+        acc = hopper.warpgroup_mma(p, buffer(shared.v, n), tiles.scale_rows(acc, rescale))
         pipelines.release(shared.v, n)
         n += 1
         staging = shared.staging.index(WHICH + registers.zero_from(n))  # or its addresses are held through the loop
         if call.batching.chunks is not None and work.slot >= 0:
-            first = ((work.slot * registers.here(call.sizes.heads) * GROUP + run.head) * CONSUMERS + WHICH) * ROWS
-            transfers.store_partial(results[3], first, end - run.first, acc, row_max, row_sum)
+            first = ((work.slot * registers.here(call.sizes.heads) * GROUP + origin.head) * CONSUMERS + WHICH) * ROWS
+            transfers.store_partial(results[3], first, end - origin.first, acc, row_max, row_sum)
         else:
-            transfers.store_results(out, lse, staging, acc, row_max, row_sum, sink, call, run, end, GROUP)
+            transfers.store_results(out, lse, staging, acc, row_max, row_sum, sink, call, origin, end, GROUP)
         done += 1
     _turn("sync", 0, TURNS and WHICH == 0)
     registers.leave()
@@ -254,9 +256,9 @@ def full_forward(
     partials: gl.tensor = None,  # on a cache, for the parts of a tile that `chunks.py` has cut
 ) -> None:
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
-    q, v = q_descriptor, Array(v_descriptor, v_view)
-    results = Array(out_descriptor, out_view), lse, sinks, partials
-    k = Array(k_descriptor, v_view if k_view is None else k_view)
+    q, v = q_descriptor, GlobalTensor(v_descriptor, v_view)
+    results = GlobalTensor(out_descriptor, out_view), lse, sinks, partials
+    k = GlobalTensor(k_descriptor, v_view if k_view is None else k_view)
     WRITERS: gl.constexpr = pages.writers(batching.PAGE)
     LOADED: gl.constexpr = Q_IN_REGISTERS and SHARES_OPERANDS
     Q_STAGES: gl.constexpr = CONSUMERS if LOADED else 2 * CONSUMERS

@@ -89,7 +89,7 @@ def _forward(
     if problem.width <= NARROW:
         options = tables.options(WINDOW_FORWARD, problem, "window")._asdict()
         operands = *map(_descriptor, (q, k, v, o)), k, v, o, *results
-        _launch(window_forward, items, *operands, *_roll_call(problem, lse, 2**18), *shared, **options)
+        _launch(window_forward, items, *operands, *_arrival_counter(problem, lse, 2**18), *shared, **options)
     else:
         full, (_, keys) = tables.options(FULL_FORWARD, problem, "full"), _forward_tile(problem)
         descriptors = _descriptor(q), _descriptor(k, keys), _descriptor(v, keys), _descriptor(o)
@@ -124,7 +124,7 @@ def _window_backward(
     items = tile_count(problem, sizes.batch, sizes.q_len, 32) * sizes.heads
     shared = batching, problem.scale, *sizes, problem.group
     tensors = *descriptors, dq, k, v, dk, dv, lse, dlse, stats
-    _launch(window_backward, items, *tensors, *_roll_call(problem, lse, 2**16), *shared, consumers=3, **options)
+    _launch(window_backward, items, *tensors, *_arrival_counter(problem, lse, 2**16), *shared, consumers=3, **options)
 
 
 def _full_backward(
@@ -193,13 +193,13 @@ def _counter(like: Tensor) -> Tensor:
     return like.new_zeros(1, dtype=torch.int32)
 
 
-def _roll_call(problem: Problem | CacheProblem, lse: Tensor, least: int) -> tuple[Tensor, int]:
-    """For `ranges.share`. Zeroing its word takes a launch, so only calls with `least` elements of q an SM do.
+def _arrival_counter(problem: Problem | CacheProblem, lse: Tensor, least: int) -> tuple[Tensor, int]:
+    """For `ranges.share`. Zeroing the counter takes a launch, so only calls with `least` elements of q an SM do.
 
     On an H100 those ran for 70 us or more.
     """
-    counted = problem.q.numel() >= least * device.current().processors
-    return (lse.new_zeros(1), 1) if counted else (lse, 0)
+    count_blocks = problem.q.numel() >= least * device.current().processors
+    return (lse.new_zeros(1), 1) if count_blocks else (lse, 0)
 
 
 def _descriptor(x: View, rows: int = 64) -> TensorDescriptor:

@@ -14,7 +14,7 @@ from . import pipelines, tiles
 from .compat import copy_load
 from .pipelines import Pipeline, buffers
 from .registers import here
-from .tiles import Call, Run
+from .tiles import Call, TileOrigin
 
 _LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # a warp reads whole cache lines
 _ROWS = gl.constexpr(16)  # one for each thread
@@ -27,13 +27,13 @@ def writers(page_size: int | None) -> int:
 
 
 @gluon.jit
-def load(views: gl.tuple, pipeline: Pipeline, n: gl.tensor, run: Run, call: Call, sequence: Sequence) -> None:
+def load(views: gl.tuple, pipeline: Pipeline, n: gl.tensor, origin: TileOrigin, call: Call, sequence: Sequence) -> None:
     """Fills item `n` with a tile of each view. Keys that the sequence does not see, or that have no page, are zero."""
     SIZE: gl.constexpr = pipeline.buffers[0].shape[1]
     DIM: gl.constexpr = pipeline.buffers[0].shape[2]
     sizes = tiles.sizes_of(call)
     begin, end = seen_keys(sequence)
-    first = run.first + gl.arange(0, _ROWS, gl.SliceLayout(1, _LAYOUT))
+    first = origin.first + gl.arange(0, _ROWS, gl.SliceLayout(1, _LAYOUT))
     column = gl.arange(0, DIM, gl.SliceLayout(0, _LAYOUT))
     pages: gl.tuple = ()
     for row in gl.static_range(0, SIZE, _ROWS):  # these loads pass while the stage is still in use
@@ -43,7 +43,7 @@ def load(views: gl.tuple, pipeline: Pipeline, n: gl.tensor, run: Run, call: Call
     full, stage = pipelines.acquire(pipeline, n), buffers(pipeline, n)
     for i in gl.static_range(len(views)):
         head, token, page_stride = here(views[i].head), here(views[i].token), here(views[i].batch)
-        base = views[i].data + gl.multiple_of(run.head.to(gl.int64) * head, 8) + column[None, :]
+        base = views[i].data + gl.multiple_of(origin.head.to(gl.int64) * head, 8) + column[None, :]
         for part in gl.static_range(SIZE // _ROWS):
             slot = ((first + part * _ROWS).to(gl.uint32) % gl.to_tensor(call.batching.PAGE).to(gl.uint32)).to(gl.int32)
             pointers = base + gl.multiple_of(slot.to(gl.int64) * token, 8)[:, None]

@@ -20,7 +20,7 @@ class Call(NamedTuple):
     scale: gl.tensor
 
 
-class Run(NamedTuple):
+class TileOrigin(NamedTuple):
     """The tokens from `first` of one head."""
 
     batch: gl.tensor
@@ -156,5 +156,5 @@ def q_batch(call: Call, sequence: Sequence) -> gl.tensor:
 
 
 @gluon.jit
-def batch_head(call: Call, run: Run, GROUP: gl.constexpr) -> gl.tensor:
-    return run.batch.to(gl.int64) * here(call.sizes.heads) * GROUP + run.head  # as in `sizes_of`
+def batch_head(call: Call, origin: TileOrigin, GROUP: gl.constexpr) -> gl.tensor:
+    return origin.batch.to(gl.int64) * here(call.sizes.heads) * GROUP + origin.head  # as in `sizes_of`

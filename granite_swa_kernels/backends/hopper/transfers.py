@@ -13,10 +13,10 @@ from ..common.softmax import finish
 from ..common.visibility import Sequence, seen_keys, unmasked
 from .compat import barrier, copy_load, tma_load, tma_store
 from .registers import here, zero_from
-from .tiles import ROWS, Call, Run, batch_head, columns_of, rows_of, scale_rows
+from .tiles import ROWS, Call, TileOrigin, batch_head, columns_of, rows_of, scale_rows
 
 
-class Array(NamedTuple):
+class GlobalTensor(NamedTuple):
     """One tensor, by TMA descriptor for whole tiles and by pointer for ragged ones."""
 
     descriptor: tma.tensor_descriptor  # [batch, head, token, dim]
@@ -24,17 +24,23 @@ class Array(NamedTuple):
 
 
 @gluon.jit
-def _pointers(x: View, run: Run, row: gl.tensor, column: gl.tensor) -> gl.tensor:
-    zero = zero_from(run.first + 1024)  # this path is rare: its offsets must not take registers in the loops around it
+def _pointers(x: View, origin: TileOrigin, row: gl.tensor, column: gl.tensor) -> gl.tensor:
+    zero = zero_from(
+        origin.first + 1024
+    )  # this path is rare: its offsets must not take registers in the loops around it
     stride = x.token + zero
-    start = run.batch.to(gl.int64) * (x.batch + zero) + run.head.to(gl.int64) * (x.head + zero)
-    start += run.first.to(gl.int64) * stride
+    start = origin.batch.to(gl.int64) * (x.batch + zero) + origin.head.to(gl.int64) * (x.head + zero)
+    start += origin.first.to(gl.int64) * stride
     return x.data + gl.multiple_of(start, 8) + gl.multiple_of((row + zero) * stride, 8)[:, None] + column[None, :]
 
 
 @gluon.jit
 def load(
-    descriptors: gl.tuple, tiles: gl.tuple, run: Run, full: gl.shared_memory_descriptor, MORE: gl.constexpr = 0
+    descriptors: gl.tuple,
+    tiles: gl.tuple,
+    origin: TileOrigin,
+    full: gl.shared_memory_descriptor,
+    MORE: gl.constexpr = 0,
 ) -> None:
     """Starts the load of a tile of each tensor. They complete on `full`, which also awaits `MORE` bytes.
 
@@ -44,7 +50,7 @@ def load(
     hopper.fence_async_shared()  # the consumers may have read these buffers with ordinary loads
     mbarrier.expect(full, len(tiles) * descriptors[0].block_type.nbytes + MORE)
     for i in gl.static_range(len(tiles)):
-        tma_load(descriptors[i], [run.batch, run.head, run.first, 0], full, tiles[i])
+        tma_load(descriptors[i], [origin.batch, origin.head, origin.first, 0], full, tiles[i])
 
 
 @gluon.jit
@@ -52,7 +58,7 @@ def load_only(
     descriptors: gl.tuple,
     views: gl.tuple,
     tiles: gl.tuple,
-    run: Run,
+    origin: TileOrigin,
     full: gl.shared_memory_descriptor,
     call: Call,
     sequence: Sequence,
@@ -69,21 +75,27 @@ def load_only(
         begin, end = seen_keys(sequence)
     else:
         begin, end = sequence.queries.begin, sequence.queries.end
-    outside = (run.first + SIZE <= begin) | (run.first >= end)
-    whole = (gl.maximum(run.first, 0) >= begin) & (gl.minimum(run.first + SIZE, descriptors[0].shape[2]) <= end)
+    outside = (origin.first + SIZE <= begin) | (origin.first >= end)
+    whole = (gl.maximum(origin.first, 0) >= begin) & (gl.minimum(origin.first + SIZE, descriptors[0].shape[2]) <= end)
     if OF_KEYS:
         whole &= ~sequence.holes
     if outside | whole:
-        load(descriptors, tiles, Run(run.batch, run.head, gl.where(outside, -SIZE, run.first)), full, MORE)
+        load(
+            descriptors,
+            tiles,
+            TileOrigin(origin.batch, origin.head, gl.where(outside, -SIZE, origin.first)),
+            full,
+            MORE,
+        )
     else:
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2] if SIZE >= ROWS else [8, 4], [4, 1], [1, 0])
         row = gl.arange(0, SIZE, gl.SliceLayout(1, layout))
         column = gl.arange(0, DIM, gl.SliceLayout(0, layout))
-        wanted = (row >= begin - run.first) & (row < end - run.first)
+        wanted = (row >= begin - origin.first) & (row < end - origin.first)
         if OF_KEYS:
-            wanted = unmasked(call.batching, call.sizes, sequence, run.first + row, wanted)
+            wanted = unmasked(call.batching, call.sizes, sequence, origin.first + row, wanted)
         for i in gl.static_range(len(tiles)):
-            copy_load(tiles[i], _pointers(views[i], run, row, column), wanted[:, None])
+            copy_load(tiles[i], _pointers(views[i], origin, row, column), wanted[:, None])
         async_copy.commit_group()
         async_copy.wait_group(0)
         hopper.fence_async_shared()
@@ -92,18 +104,20 @@ def load_only(
 
 
 @gluon.jit
-def store_directly(view: View, x: gl.tensor, run: Run, end: gl.tensor) -> None:
+def store_directly(view: View, x: gl.tensor, origin: TileOrigin, end: gl.tensor) -> None:
     row = rows_of(x.shape[1])
-    gl.store(_pointers(view, run, row, columns_of(x.shape[1])), x, (row < end - run.first)[:, None])
+    gl.store(_pointers(view, origin, row, columns_of(x.shape[1])), x, (row < end - origin.first)[:, None])
 
 
 @gluon.jit
-def store_rows(view: View, staged: gl.shared_memory_descriptor, run: Run, begin: gl.tensor, end: gl.tensor) -> None:
+def store_rows(
+    view: View, staged: gl.shared_memory_descriptor, origin: TileOrigin, begin: gl.tensor, end: gl.tensor
+) -> None:
     """Stores the tokens in `[begin, end)` of 16 in shared memory. TMA cannot leave out rows."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     row = gl.arange(0, 16, gl.SliceLayout(1, layout))
-    wanted = (row >= begin - run.first) & (row < end - run.first)
-    pointers = _pointers(view, run, row, gl.arange(0, 64, gl.SliceLayout(0, layout)))
+    wanted = (row >= begin - origin.first) & (row < end - origin.first)
+    pointers = _pointers(view, origin, row, gl.arange(0, 64, gl.SliceLayout(0, layout)))
     DIM: gl.constexpr = staged.shape[1]
     for first in gl.static_range(0, DIM, 64):
         gl.store(pointers + first, staged.slice(first, 64, 1).load(layout), wanted[:, None])
@@ -120,19 +134,21 @@ def stage(staging: gl.shared_memory_descriptor, x: gl.tensor) -> None:
 
 
 @gluon.jit
-def store(array: Array, staging: gl.shared_memory_descriptor, x: gl.tensor, run: Run, end: gl.tensor) -> None:
+def store(
+    tensor: GlobalTensor, staging: gl.shared_memory_descriptor, x: gl.tensor, origin: TileOrigin, end: gl.tensor
+) -> None:
     """Stores the rows before `end`. The warpgroup must end with `registers.leave`."""
     x = x.to(staging.dtype)
-    if gl.minimum(run.first + ROWS, array.descriptor.shape[2]) <= end:
+    if gl.minimum(origin.first + ROWS, tensor.descriptor.shape[2]) <= end:
         stage(staging, x)
-        tma_store(array.descriptor, [run.batch, run.head, run.first, 0], staging)
+        tma_store(tensor.descriptor, [origin.batch, origin.head, origin.first, 0], staging)
     else:
-        store_directly(array.view, x, run, end)
+        store_directly(tensor.view, x, origin, end)
 
 
 @gluon.jit
 def store_results(
-    out: Array,
+    out: GlobalTensor,
     lse: gl.tensor,
     staging: gl.shared_memory_descriptor,
     acc: gl.tensor,
@@ -140,15 +156,15 @@ def store_results(
     row_sum: gl.tensor,
     sink: gl.tensor,
     call: Call,
-    run: Run,
+    origin: TileOrigin,
     end: gl.tensor,
     GROUP: gl.constexpr,
 ) -> None:
     factor, row_lse = finish(row_max, row_sum, sink)
     row = gl.arange(0, ROWS, row_max.type.layout)
-    lse += batch_head(call, run, GROUP) * here(call.sizes.q_len)  # as in `sizes_of`
-    gl.store(lse + run.first + row, row_lse, row < end - run.first)
-    store(out, staging, scale_rows(acc, factor), run, end)
+    lse += batch_head(call, origin, GROUP) * here(call.sizes.q_len)  # as in `sizes_of`
+    gl.store(lse + origin.first + row, row_lse, row < end - origin.first)
+    store(out, staging, scale_rows(acc, factor), origin, end)
 
 
 @gluon.jit

@@ -17,8 +17,8 @@ from ..common.softmax import NO_MAX, load_sinks
 from ..common.visibility import Batching, Sequence, Sizes, locate, poisoned, tile_count
 from . import exponents, pages, pipelines, ranges, registers, tiles, transfers, triangles
 from .pipelines import K, Pipeline, V, buffer, buffers, slot
-from .tiles import ROWS, Call, Run
-from .transfers import Array
+from .tiles import ROWS, Call, TileOrigin
+from .transfers import GlobalTensor
 
 
 class Shared(NamedTuple):
@@ -60,14 +60,20 @@ def _q_tile(
 
 @gluon.jit
 def _produce(
-    q: tma.tensor_descriptor, k: Array, v: Array, shared: Shared, call: Call, own: gl.tuple, GROUP: gl.constexpr
+    q: tma.tensor_descriptor,
+    k: GlobalTensor,
+    v: GlobalTensor,
+    shared: Shared,
+    call: Call,
+    own: gl.tuple,
+    GROUP: gl.constexpr,
 ) -> None:
     first, last = own
     n, loaded = 0, 0
     for index in range(first // GROUP, (last + GROUP - 1) // GROUP):
         q_tile = _q_tile(call, index, first, last, loaded, GROUP)
         for tile in range(3 - q_tile.fresh, 3):
-            keys = Run(q_tile.sequence.batch, q_tile.kv_head, q_tile.start + tile * ROWS)
+            keys = TileOrigin(q_tile.sequence.batch, q_tile.kv_head, q_tile.start + tile * ROWS)
             if call.batching.table is None:
                 full, stage = pipelines.acquire(shared.kv, loaded), buffers(shared.kv, loaded)
                 descriptors = k.descriptor, v.descriptor
@@ -76,8 +82,8 @@ def _produce(
                 pages.load((k.view, v.view), shared.kv, loaded, keys, call, q_tile.sequence)
             loaded += 1
         for head in range(q_tile.heads_begin, q_tile.heads_end):
-            run = Run(tiles.q_batch(call, q_tile.sequence), head, q_tile.begin)
-            transfers.load((q,), buffers(shared.q, n), run, pipelines.acquire(shared.q, n))
+            origin = TileOrigin(tiles.q_batch(call, q_tile.sequence), head, q_tile.begin)
+            transfers.load((q,), buffers(shared.q, n), origin, pipelines.acquire(shared.q, n))
             n += 1
     pages.drain(call)
     registers.leave()
@@ -110,27 +116,27 @@ def _attend(
     shared: Shared,
     call: Call,
     sequence: Sequence,
-    run: Run,
+    origin: TileOrigin,
     n: gl.tensor,
     held: gl.tuple,
     GROUP: gl.constexpr,
 ) -> None:
     out, lse, sinks = results
-    sink = poisoned(load_sinks(sinks, run.head), call.batching, sequence)
+    sink = poisoned(load_sinks(sinks, origin.head), call.batching, sequence)
     pipelines.wait(shared.q, n)
     pages.landed(call)
     q = buffer(shared.q, n).load(tiles.operand(ROWS))  # [ROWS, DIM]
     pipelines.release(shared.q, n)
     x = _scores(q, shared.kv.buffers[K], held)
-    if triangles.needs_mask(sequence, run.first, ROWS):
-        x = triangles.apply_mask(x, call, sequence, run.first, tiles.rows_of(ROWS))
+    if triangles.needs_mask(sequence, origin.first, ROWS):
+        x = triangles.apply_mask(x, call, sequence, origin.first, tiles.rows_of(ROWS))
     scale = tiles.base2_scale(call)
     row_max = gl.maximum(gl.max(gl.maximum(x[0], x[1]), 1) * scale, NO_MAX)  # [ROWS]
     p = tiles.split((exponents.weights(tiles.join(x), scale, row_max),), 2)
     row_sum = gl.sum(p[0] + p[1], 1)
     acc = _combine(p, shared.kv.buffers[V], held)
     transfers.store_results(
-        out, lse, slot(shared.staging, n), acc, row_max, row_sum, sink, call, run, sequence.queries.end, GROUP
+        out, lse, slot(shared.staging, n), acc, row_max, row_sum, sink, call, origin, sequence.queries.end, GROUP
     )
 
 
@@ -145,17 +151,17 @@ def _consume(
         loaded = pipelines.slide(shared.kv, loaded, q_tile.fresh, 3)
         for head in range(q_tile.heads_begin + ((n ^ WHICH) & 1), q_tile.heads_end, 2):
             # The heads share their masks and row tests, but there are no registers to keep them in.
-            run = Run(tiles.q_batch(call, q_tile.sequence), head, registers.uniform(q_tile.begin))
+            origin = TileOrigin(tiles.q_batch(call, q_tile.sequence), head, registers.uniform(q_tile.begin))
             turn, oldest = registers.uniform(n + head - q_tile.heads_begin), registers.uniform(loaded - 3)
             # A missing tile has no weight, so the next stands in for it. Its own stage may hold another sequence's NaN.
             missing = registers.uniform(q_tile.missing)
             held = oldest + missing, oldest + gl.maximum(missing, 1), oldest + 2
-            _attend(results, shared, call, q_tile.sequence, run, turn, held, GROUP)
+            _attend(results, shared, call, q_tile.sequence, origin, turn, held, GROUP)
         n += q_tile.heads_end - q_tile.heads_begin
     registers.leave()
 
 
-@gluon.jit(do_not_specialize=[*SIZES, "counted"])
+@gluon.jit(do_not_specialize=[*SIZES, "count_blocks"])
 def window_forward(
     q_descriptor: tma.tensor_descriptor,
     k_descriptor: tma.tensor_descriptor,
@@ -166,8 +172,8 @@ def window_forward(
     out_view: View,
     lse: gl.tensor,
     sinks: gl.tensor,
-    word: gl.tensor,
-    counted: gl.tensor,
+    arrivals: gl.tensor,
+    count_blocks: gl.tensor,
     batching: Batching,
     scale: gl.tensor,
     batch: gl.tensor,
@@ -181,8 +187,8 @@ def window_forward(
     KEY_STAGES: gl.constexpr,
 ) -> None:
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
-    q, k, v = q_descriptor, Array(k_descriptor, k_view), Array(v_descriptor, v_view)
-    results = Array(out_descriptor, out_view), lse, sinks
+    q, k, v = q_descriptor, GlobalTensor(k_descriptor, k_view), GlobalTensor(v_descriptor, v_view)
+    results = GlobalTensor(out_descriptor, out_view), lse, sinks
     gl.static_assert(STAGES % 2 == 0, "a stage must always go to the same consumer, which waits only for its own")
     gl.static_assert(KEY_STAGES >= 3, "three tiles are in use at once")
     WRITERS: gl.constexpr = pages.writers(batching.PAGE)
@@ -192,7 +198,7 @@ def window_forward(
         tiles.new_tiles(q, 2),
     )
     # Of the (key head, q tile, head of the group) triples.
-    own = ranges.share(tile_count(batching, call.sizes, q_len, 1, ROWS) * heads * GROUP, word, counted)
+    own = ranges.share(tile_count(batching, call.sizes, q_len, 1, ROWS) * heads * GROUP, arrivals, count_blocks)
     gl.warp_specialize(
         [
             (_consume, (results, shared, call, own, GROUP, 0)),

@@ -50,7 +50,7 @@ def _sequences(problem: Problem) -> int:
     return problem.q.shape[0] if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0] - 1
 
 
-def _outrun(problem: Problem, which: Pass) -> bool:
+def _is_slower(problem: Problem, which: Pass) -> bool:
     """Where cuDNN is the fastest, FlashAttention-2 is not the next: it lacks those GPUs' matrix instructions."""
     q = problem.q
     newer = q.is_cuda and q.shape[-1] <= 128 and cudnn.is_fastest(q.device)
@@ -65,6 +65,6 @@ BACKEND = Backend(
     architectures=None,
     refusal=_refusal,
     repeatable=lambda problem: not problem.q.is_cuda,
-    outrun=_outrun,
+    is_slower=_is_slower,
     tuned_for=lambda kind: kind.bits == 16 and kind.work != "decode",
 )

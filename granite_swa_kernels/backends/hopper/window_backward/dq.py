@@ -9,8 +9,8 @@ from ...common.arguments import View
 from .. import masks, registers, tiles, transfers
 from ..compat import barrier, reinterpret, tma_store
 from ..pipelines import K, buffer, buffers, slot
-from ..tiles import ROWS, Run
-from .shared import PAIR, RUNS, SUBTILE, TILES, Gradient, Shared, Step, in_first_subtile, place, read
+from ..tiles import ROWS, TileOrigin
+from .shared import PAIR, STRIPS, SUBTILE, TILES, Gradient, Shared, Step, head_and_query, in_first_subtile, read_q_tile
 
 
 @gluon.jit
@@ -23,29 +23,29 @@ def _store(
     GROUP: gl.constexpr,
 ) -> None:
     """`staging` is `[2, PAIR, columns]`."""
-    q_tile, descriptor, view = read(shared, step.done), dq.result.descriptor, dq.result.view
+    q_tile, descriptor, view = read_q_tile(shared, step.q_index), dq.result.descriptor, dq.result.view
     if gl.minimum(q_tile.begin + 2 * SUBTILE, descriptor.shape[3]) <= q_tile.end:
         for pair in gl.static_range(2):
-            member, query = place(step, pair * PAIR, GROUP)
+            head, query = head_and_query(step, pair * PAIR, GROUP)
             tma_store(
-                descriptor, [q_tile.batch, q_tile.kv_head, member, q_tile.begin + query, COLUMN], staging.index(pair)
+                descriptor, [q_tile.batch, q_tile.kv_head, head, q_tile.begin + query, COLUMN], staging.index(pair)
             )
     else:
         columns = View(view.data + COLUMN, view.batch, view.token, view.head)
         for row in gl.static_range(0, ROWS, SUBTILE):
-            member, query = place(step, row, GROUP)
-            run = Run(q_tile.batch, q_tile.kv_head * GROUP + member, q_tile.begin + query)
+            head, query = head_and_query(step, row, GROUP)
+            origin = TileOrigin(q_tile.batch, q_tile.kv_head * GROUP + head, q_tile.begin + query)
             rows = staging.index(row // PAIR).slice(row % PAIR, SUBTILE, 0)
-            transfers.store_rows(columns, rows, run, 0, gl.where(member < GROUP, q_tile.end, 0))
+            transfers.store_rows(columns, rows, origin, 0, gl.where(head < GROUP, q_tile.end, 0))
 
 
 @gluon.jit
 def from_registers(dq: Gradient, ds: gl.tuple, shared: Shared, step: Step, GROUP: gl.constexpr) -> None:
-    """`ds` has the step's `RUNS`, in 16 bits."""
+    """`ds` has the step's `STRIPS`, in 16 bits."""
     staging = slot(dq.staging, step.n)
     DIM: gl.constexpr = staging.shape[1]
-    newest, oldest = masks.split_pairs(ds[RUNS - 1], gl.where(in_first_subtile(step, GROUP), 32, 0))
-    ds = (oldest,) + ds[: RUNS - 1] + (newest,)
+    newest, oldest = masks.split_pairs(ds[STRIPS - 1], gl.where(in_first_subtile(step, GROUP), 32, 0))
+    ds = (oldest,) + ds[: STRIPS - 1] + (newest,)
     acc = tiles.zeros(DIM)  # [ROWS, DIM]
     for i in gl.static_range(TILES):
         k = buffer(shared.kv, step.oldest + i, K)
@@ -63,10 +63,10 @@ def from_registers(dq: Gradient, ds: gl.tuple, shared: Shared, step: Step, GROUP
 
 
 @gluon.jit
-def _keys(shared: Shared, step: Step, run: gl.tensor, WHICH: gl.constexpr) -> gl.shared_memory_descriptor:
-    """`[64, SUBTILE]`: K from column `64 * WHICH`, transposed, of one of the q tile's ten runs of keys."""
-    k = buffer(shared.kv, step.oldest + (run >> 1), K)
-    return reinterpret(k, k.dtype, [4, SUBTILE, 64], k.layout).index(2 * WHICH + (run & 1)).permute((1, 0))
+def _keys(shared: Shared, step: Step, strip: gl.tensor, WHICH: gl.constexpr) -> gl.shared_memory_descriptor:
+    """`[64, SUBTILE]`: K from column `64 * WHICH`, transposed, of one of the q tile's ten strips of keys."""
+    k = buffer(shared.kv, step.oldest + (strip >> 1), K)
+    return reinterpret(k, k.dtype, [4, SUBTILE, 64], k.layout).index(2 * WHICH + (strip & 1)).permute((1, 0))
 
 
 @gluon.jit
@@ -77,11 +77,11 @@ def from_shared(dq: Gradient, shared: Shared, step: Step, WHICH: gl.constexpr, G
     tma.store_wait(0)
     barrier()
     for pair in gl.static_range(2):
-        middle, end = [x.slice(pair * PAIR, PAIR, 0) for x in buffers(shared.ds, step.n)]
-        step = Step(step.n, step.done, registers.afresh(step.oldest))  # or the keys' addresses are held for both
-        run = gl.where(place(step, pair * PAIR, GROUP)[1] < SUBTILE, 0, RUNS)
-        acc = tiles.start_scores(_keys(shared, step, run, WHICH), end)  # [64, PAIR]
-        for i in gl.static_range(RUNS - 1):
+        middle, edge = [x.slice(pair * PAIR, PAIR, 0) for x in buffers(shared.ds, step.n)]
+        step = Step(step.n, step.q_index, registers.afresh(step.oldest))  # or the keys' addresses are held for both
+        strip = gl.where(head_and_query(step, pair * PAIR, GROUP)[1] < SUBTILE, 0, STRIPS)
+        acc = tiles.start_scores(_keys(shared, step, strip, WHICH), edge)  # [64, PAIR]
+        for i in gl.static_range(STRIPS - 1):
             ds = middle.slice(i * SUBTILE, SUBTILE, 1).permute((1, 0))
             acc = hopper.warpgroup_mma(_keys(shared, step, i + 1, WHICH), ds, acc, is_async=True)
         acc = hopper.warpgroup_mma_wait(0, deps=[acc])

@@ -1,4 +1,4 @@
-"""Shares out the block's shared memory and registers."""
+"""The entry point, which allocates the shared memory and starts the warpgroups. `__init__.py` has the overview."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -8,8 +8,8 @@ from ...common.arguments import SIZES, View
 from ...common.visibility import Batching, Sizes, tile_count
 from .. import pipelines, ranges, tiles
 from ..tiles import ROWS, Call
-from ..transfers import Array
-from .keys import Sum, dkv_consumer
+from ..transfers import GlobalTensor
+from .keys import Product, dkv_consumer
 from .queries import dq_consumer
 from .schedule import produce
 from .shared import DOUT, FIELDS, TILES, TOKENS, Gradient, Q, Shared, new_weights
@@ -20,7 +20,7 @@ def _new_steps(DTYPE: gl.constexpr, COUNT: gl.constexpr, COLUMNS: gl.constexpr) 
     return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, COLUMNS], gl.NVMMASharedLayout(128, 16))
 
 
-@gluon.jit(do_not_specialize=[*SIZES, "counted"])
+@gluon.jit(do_not_specialize=[*SIZES, "count_blocks"])
 def window_backward(
     q_descriptor: tma.tensor_descriptor,
     dout_descriptor: tma.tensor_descriptor,
@@ -37,8 +37,8 @@ def window_backward(
     lse: gl.tensor,
     dlse: gl.tensor,
     stats: gl.tensor,
-    word: gl.tensor,
-    counted: gl.tensor,
+    arrivals: gl.tensor,
+    count_blocks: gl.tensor,
     batching: Batching,
     scale: gl.tensor,
     batch: gl.tensor,
@@ -56,13 +56,14 @@ def window_backward(
 ) -> None:
     """With head dim 64 one consumer holds both dK and dV, and two dQ consumers take the steps in turn."""
     DIM: gl.constexpr = k_descriptor.block_shape[3]
-    TURNS: gl.constexpr = 128 // DIM
-    gl.static_assert(STAGES % TURNS == 0, "a stage must always go to the same consumer, which waits only for its own")
+    DQ_CONSUMERS: gl.constexpr = 128 // DIM
+    gl.static_assert(STAGES % DQ_CONSUMERS == 0, "a consumer waits only for its own stages, so each must keep its own")
     gl.static_assert(KEY_STAGES >= TILES, "five tiles are in use at once")
-    gl.static_assert(not SPREAD or TURNS == 1, "dQ is spread over two dK/dV consumers")
+    gl.static_assert(not SPREAD or DQ_CONSUMERS == 1, "dQ is spread over two dK/dV consumers")
     call = Call(batching, Sizes(batch, heads, q_len, k_len, lo, hi), scale)
-    k, v = Array(k_descriptor, k_view), Array(v_descriptor, v_view)
-    dq, dk, dv = Array(dq_descriptor, dq_view), Array(dk_descriptor, dk_view), Array(dv_descriptor, dv_view)
+    k, v = GlobalTensor(k_descriptor, k_view), GlobalTensor(v_descriptor, v_view)
+    dq = GlobalTensor(dq_descriptor, dq_view)
+    dk, dv = GlobalTensor(dk_descriptor, dk_view), GlobalTensor(dv_descriptor, dv_view)
     inputs = q_descriptor, dout_descriptor, lse, dlse
     q = _new_steps(k_descriptor.dtype, STAGES, DIM)
     kv = tiles.new_tiles(k_descriptor, KEY_STAGES), tiles.new_tiles(v_descriptor, KEY_STAGES)
@@ -72,18 +73,19 @@ def window_backward(
         rows += (pipelines.new_words(gl.float32, STAGES, ROWS),)
     shared = Shared(
         pipelines.new_records(4, 3, FIELDS),
-        pipelines.new(KEY_STAGES, 1, 3 if SPREAD else TURNS, kv),
-        pipelines.new(STAGES, 2, 3 - TURNS, rows),
-        new_weights(q, TURNS, 1),
-        new_weights(q, TURNS, 3 if SPREAD else 1),  # read for dK, and for each part of dQ
+        pipelines.new(KEY_STAGES, 1, 3 if SPREAD else DQ_CONSUMERS, kv),
+        pipelines.new(STAGES, 2, 3 - DQ_CONSUMERS, rows),
+        new_weights(q, DQ_CONSUMERS, 1),
+        new_weights(q, DQ_CONSUMERS, 3 if SPREAD else 1),  # read for dK, and for each part of dQ
     )
     # In bfloat16 dS takes the scale for free. In float16 a small scale would make it underflow.
-    late = None if q.dtype == gl.bfloat16 else scale
-    queries = Gradient(dq, late, _new_steps(q.dtype, 2, 64) if SPREAD else _new_steps(q.dtype, TURNS, DIM))
-    keys = Sum(Gradient(dk, late, tiles.new_tiles(dk_descriptor, 1)), rows[Q], shared.ds)
-    values = Sum(Gradient(dv, None, tiles.new_tiles(dv_descriptor, 1)), rows[DOUT], shared.p)
-    own = ranges.share(tile_count(batching, call.sizes, q_len, 1, TOKENS) * heads, word, counted)
-    if TURNS == 1:
+    epilogue_scale = None if q.dtype == gl.bfloat16 else scale
+    dq_staging = _new_steps(q.dtype, 2, 64) if SPREAD else _new_steps(q.dtype, DQ_CONSUMERS, DIM)
+    queries = Gradient(dq, epilogue_scale, dq_staging)
+    keys = Product(Gradient(dk, epilogue_scale, tiles.new_tiles(dk_descriptor, 1)), rows[Q], shared.ds)
+    values = Product(Gradient(dv, None, tiles.new_tiles(dv_descriptor, 1)), rows[DOUT], shared.p)
+    own = ranges.share(tile_count(batching, call.sizes, q_len, 1, TOKENS) * heads, arrivals, count_blocks)
+    if DQ_CONSUMERS == 1:
         gl.warp_specialize(
             [
                 (dq_consumer, (queries, stats, shared, call, GROUP, IN_REGISTERS, OVERLAP, SPREAD, 0)),

@@ -18,13 +18,27 @@ from ...common.visibility import Batching, Sizes, locate, seen_keys
 from .. import pipelines, registers, tiles, transfers
 from ..compat import tma_store
 from ..pipelines import K, Pipeline, buffer, slot
-from ..tiles import ROWS, Run
+from ..tiles import ROWS, TileOrigin
 from ..triangles import WIDTH
 from . import dq
-from .shared import END, MIDDLE, PAIR, SUBTILE, TILES, Gradient, Shared, Step, first_key, reaches, read, steps
+from .shared import (
+    EDGE,
+    MIDDLE,
+    PAIR,
+    SUBTILE,
+    TILES,
+    Gradient,
+    Shared,
+    Step,
+    first_key,
+    has_q_tile,
+    read_q_tile,
+    slide_window,
+    step_count,
+)
 
 
-class Sum(NamedTuple):
+class Product(NamedTuple):
     """`rows.T @ weights`, over the steps: dO and P give dV, and q and dS give dK."""
 
     gradient: Gradient
@@ -34,7 +48,7 @@ class Sum(NamedTuple):
 
 @gluon.jit
 def _add(
-    sums: gl.tuple, terms: gl.tuple, shared: Shared, n: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr
+    sums: gl.tuple, products: gl.tuple, shared: Shared, n: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr
 ) -> gl.tuple:
     """Adds `COUNT` rows of step `n`, from row `FIRST`."""
     n = registers.uniform(n)
@@ -43,13 +57,13 @@ def _add(
     sums = [(registers.here(x[0]), registers.here(x[1])) for x in sums]
     pipelines.wait(shared.rows, n)
     for i in gl.static_range(len(sums)):
-        weights = terms[i].weights
+        weights = products[i].weights
         pipelines.wait(weights, n)
-        a = slot(terms[i].rows, n).slice(FIRST, COUNT, 0).permute((1, 0))
+        a = slot(products[i].rows, n).slice(FIRST, COUNT, 0).permute((1, 0))
         middle = hopper.warpgroup_mma(a, buffer(weights, n, MIDDLE).slice(FIRST, COUNT, 0), sums[i][0], is_async=True)
-        end = hopper.warpgroup_mma(a, buffer(weights, n, END).slice(FIRST, COUNT, 0), sums[i][1], is_async=True)
-        middle, end = hopper.warpgroup_mma_wait(0, deps=[middle, end])
-        added += ((middle, end),)
+        edge = hopper.warpgroup_mma(a, buffer(weights, n, EDGE).slice(FIRST, COUNT, 0), sums[i][1], is_async=True)
+        middle, edge = hopper.warpgroup_mma_wait(0, deps=[middle, edge])
+        added += ((middle, edge),)
         if FIRST + COUNT == ROWS:
             pipelines.release(weights, n)
     if FIRST + COUNT == ROWS:
@@ -58,14 +72,14 @@ def _add(
 
 
 @gluon.jit
-def _give_dq(
+def _compute_dq(
     gradient: Gradient, sums: gl.tuple, shared: Shared, step: Step, PART: gl.constexpr, GROUP: gl.constexpr
 ) -> gl.tuple:
-    """dQ borrows the registers of the `end`, which waits in those that no matmul can use."""
+    """dQ borrows the registers of the `edge`, which waits in those that no matmul can use."""
     zero = registers.zero_from(step.n)
     parked = registers.moved(sums[1], zero)
     pipelines.wait(shared.ds, step.n)
-    if registers.uniform(read(shared, step.done).owned) != 0:
+    if registers.uniform(read_q_tile(shared, step.q_index).owned) != 0:
         dq.from_shared(gradient, shared, step, PART, GROUP)
     pipelines.release(shared.ds, step.n)
     return sums[0], registers.moved(parked, zero)
@@ -79,82 +93,83 @@ def _stage(gradient: Gradient, x: gl.tensor) -> None:
 
 
 @gluon.jit
-def _store(gradient: Gradient, shared: Shared, done: gl.tensor, part: gl.tensor) -> None:
-    """The staged keys, which are the q tile's 16 of number `part`."""
-    q_tile, staging = read(shared, registers.afresh(done)), gradient.staging.index(0)
-    run = Run(q_tile.batch, q_tile.kv_head, first_key(q_tile) + part * SUBTILE)
-    if (run.first >= q_tile.owned_begin) & (run.first + SUBTILE <= q_tile.owned_end):
-        tma_store(gradient.result.descriptor, [run.batch, run.head, run.first, 0], staging)
-    elif (run.first + SUBTILE > q_tile.owned_begin) & (run.first < q_tile.owned_end):
-        transfers.store_rows(gradient.result.view, staging, run, q_tile.owned_begin, q_tile.owned_end)
+def _store(gradient: Gradient, shared: Shared, q_index: gl.tensor, strip: gl.tensor) -> None:
+    """The staged keys, which are the q tile's strip of this number."""
+    q_tile, staging = read_q_tile(shared, registers.afresh(q_index)), gradient.staging.index(0)
+    origin = TileOrigin(q_tile.batch, q_tile.kv_head, first_key(q_tile) + strip * SUBTILE)
+    if (origin.first >= q_tile.owned_begin) & (origin.first + SUBTILE <= q_tile.owned_end):
+        tma_store(gradient.result.descriptor, [origin.batch, origin.head, origin.first, 0], staging)
+    elif (origin.first + SUBTILE > q_tile.owned_begin) & (origin.first < q_tile.owned_end):
+        transfers.store_rows(gradient.result.view, staging, origin, q_tile.owned_begin, q_tile.owned_end)
 
 
 @gluon.jit
 def _end_first_subtile(
-    gradient: Gradient, sums: gl.tuple, shared: Shared, done: gl.tensor, tile: gl.tensor
+    gradient: Gradient, sums: gl.tuple, shared: Shared, q_index: gl.tensor, tile: gl.tensor
 ) -> gl.tuple:
     _stage(gradient, sums[1])
-    _store(gradient, shared, done, 2 * tile)
+    _store(gradient, shared, q_index, 2 * tile)
     return sums[0], gl.zeros_like(sums[1])
 
 
 @gluon.jit
 def _end_second_subtile(
-    gradient: Gradient, sums: gl.tuple, shared: Shared, done: gl.tensor, tile: gl.tensor
+    gradient: Gradient, sums: gl.tuple, shared: Shared, q_index: gl.tensor, tile: gl.tensor
 ) -> gl.tuple:
-    """The window moves on by 32 keys. The middle's oldest 16 are complete, and its next 16 become the `end`."""
-    parts = tiles.split(sums[:1], 8)
-    _stage(gradient, parts[0])
-    _store(gradient, shared, done, 2 * tile + 1)
-    zero = registers.zero_from(done)  # Each move frees the next one's target. ptxas would spill to rename them at once.
-    even = [registers.moved(x, zero) for x in (parts[2], parts[4], parts[6], sums[1])]
-    odd = [registers.moved(x, zero) for x in (parts[1], parts[3], parts[5], parts[7])]
+    """The window moves on by 32 keys. The middle's oldest 16 are complete, and its next 16 become the `edge`."""
+    strips = tiles.split(sums[:1], 8)
+    _stage(gradient, strips[0])
+    _store(gradient, shared, q_index, 2 * tile + 1)
+    # Each move frees the next one's target. ptxas would spill to rename them at once.
+    zero = registers.zero_from(q_index)
+    even = [registers.moved(x, zero) for x in (strips[2], strips[4], strips[6], sums[1])]
+    odd = [registers.moved(x, zero) for x in (strips[1], strips[3], strips[5], strips[7])]
     middle = even[0], odd[1], even[1], odd[2], even[2], odd[3], even[3], registers.moved(gl.zeros_like(sums[1]), zero)
     return tiles.join(middle), odd[0]
 
 
 @gluon.jit
 def _each(
-    END: gl.constexpr, terms: gl.tuple, sums: gl.tuple, shared: Shared, done: gl.tensor, tile: gl.tensor
+    END_SUBTILE: gl.constexpr, products: gl.tuple, sums: gl.tuple, shared: Shared, q_index: gl.tensor, tile: gl.tensor
 ) -> gl.tuple:
     ended: gl.tuple = ()
     for i in gl.static_range(len(sums)):
-        ended += (END(terms[i].gradient, sums[i], shared, done, tile),)
+        ended += (END_SUBTILE(products[i].gradient, sums[i], shared, q_index, tile),)
     return ended
 
 
 @gluon.jit
 def dkv_consumer(
-    terms: gl.tuple, query_gradient: Gradient, shared: Shared, GROUP: gl.constexpr, DQ_PART: gl.constexpr
+    products: gl.tuple, query_gradient: Gradient, shared: Shared, GROUP: gl.constexpr, DQ_PART: gl.constexpr
 ) -> None:
-    """Each of the `terms` has two sums, for the `middle` and the `end` of its weights."""
+    """Each of the `products` has two sums, for the `middle` and the `edge` of its weights."""
     DIM: gl.constexpr = shared.kv.buffers[K].shape[2]
-    STEPS: gl.constexpr = steps(GROUP)
-    sums: gl.tuple = [(tiles.zeros(WIDTH, DIM), tiles.zeros(SUBTILE, DIM)) for _term in terms]
-    done, loaded = 0, 0
-    while tl.condition(reaches(shared, done), disable_licm=DQ_PART is not None):
+    STEPS: gl.constexpr = step_count(GROUP)
+    sums: gl.tuple = [(tiles.zeros(WIDTH, DIM), tiles.zeros(SUBTILE, DIM)) for _product in products]
+    q_index, kv_loaded = 0, 0
+    while tl.condition(has_q_tile(shared, q_index), disable_licm=DQ_PART is not None):
         if DQ_PART is not None:
-            loaded = pipelines.slide(shared.kv, loaded, registers.uniform(read(shared, done).fresh), TILES)
+            kv_loaded = slide_window(shared, q_index, kv_loaded)
         for i in tl.range(STEPS, disable_licm=True):
-            n = done * STEPS + i
+            n = q_index * STEPS + i
             if STEPS % 2 and i == STEPS // 2:  # this step has rows of both subtiles
-                sums = _add(sums, terms, shared, n, 0, PAIR)
-                sums = _each(_end_first_subtile, terms, sums, shared, done, 0)
-                sums = _add(sums, terms, shared, n, PAIR, PAIR)
+                sums = _add(sums, products, shared, n, 0, PAIR)
+                sums = _each(_end_first_subtile, products, sums, shared, q_index, 0)
+                sums = _add(sums, products, shared, n, PAIR, PAIR)
             else:
-                sums = _add(sums, terms, shared, n, 0, ROWS)
+                sums = _add(sums, products, shared, n, 0, ROWS)
             if DQ_PART is not None:
-                step = Step(registers.uniform(n), registers.uniform(done), registers.uniform(loaded - TILES))
-                sums = (_give_dq(query_gradient, sums[0], shared, step, DQ_PART, GROUP),)
+                step = Step(registers.uniform(n), registers.uniform(q_index), registers.uniform(kv_loaded - TILES))
+                sums = (_compute_dq(query_gradient, sums[0], shared, step, DQ_PART, GROUP),)
             if STEPS % 2 == 0 and i + 1 == STEPS // 2:
-                sums = _each(_end_first_subtile, terms, sums, shared, done, 0)
-        for tile in range(gl.where(registers.uniform(read(shared, done).last) != 0, TILES, 1)):
+                sums = _each(_end_first_subtile, products, sums, shared, q_index, 0)
+        for tile in range(gl.where(registers.uniform(read_q_tile(shared, q_index).last) != 0, TILES, 1)):
             if tile > 0:
-                sums = _each(_end_first_subtile, terms, sums, shared, done, tile)
-            sums = _each(_end_second_subtile, terms, sums, shared, done, tile)
-        done = registers.afresh(done)
-        pipelines.release(shared.q_tiles, done)
-        done += 1
+                sums = _each(_end_first_subtile, products, sums, shared, q_index, tile)
+            sums = _each(_end_second_subtile, products, sums, shared, q_index, tile)
+        q_index = registers.afresh(q_index)
+        pipelines.release(shared.q_tiles, q_index)
+        q_index += 1
     registers.leave(DQ_PART)
 
 
