@@ -14,7 +14,9 @@ import transformers
 from transformers.masking_utils import create_sliding_window_causal_mask
 
 from granite_swa_kernels import hf
-from granite_swa_kernels.hf import compat, layer, modules
+from granite_swa_kernels.hf import compat
+from granite_swa_kernels.hf.attention import functions, modules
+from granite_swa_kernels.hf.attention.packing import FOUND, Found
 
 from .step import stock_model
 
@@ -33,11 +35,10 @@ def calls(model: Any, cache: Any, padded: bool) -> Iterator[Callable[[], object]
     hidden, positions = torch.zeros(1, tokens, config.hidden_size), torch.arange(tokens)[None]
     padding = torch.ones(1, tokens if training else int(cache.get_seq_length()) + 1) if padded else None
     mask: Any = create_sliding_window_causal_mask(config, hidden, padding, cache)
-    mask.found.append(None)  # as in a forward, which looks for packing before its layers run
     q, k = (torch.zeros(1, 1, length, module.head_dim, requires_grad=training) for length in (tokens, mask.kv_length))
-    options = {"position_ids": positions, "use_cache": not training}
+    options = {"position_ids": positions, "use_cache": not training, FOUND: Found(None)}
     scoring = {"dropout": 0.0, "scaling": 1.0, "sliding_window": config.sliding_window, "s_aux": module.sinks}
-    yield lambda: layer.attention_forward(module, q, k, k, mask, **scoring, **options)
+    yield lambda: functions.attention_forward(module, q, k, k, mask, **scoring, **options)
 
     tables, projected = (
         model.model.rotary_emb(hidden, positions),
@@ -59,7 +60,7 @@ def main() -> None:
             if not torch.is_grad_enabled():
                 cache = getattr(model(torch.zeros(1, PROMPT, dtype=torch.long)), compat.CACHE)
             stub: Any = dict.fromkeys(("attention", "attention_with_kvcache"), lambda q, *args, **options: q)
-            with mock.patch.multiple(layer, **stub), mock.patch.object(modules, "apply_rope", lambda *x: x[:2]):
+            with mock.patch.multiple(functions, **stub), mock.patch.object(modules, "apply_rope", lambda *x: x[:2]):
                 times = [f"{microseconds(call):.1f}" for call in calls(model, cache, "padded" in name)]
         print(f"| {name} | {' | '.join(times)} |")
 

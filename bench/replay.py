@@ -1,7 +1,7 @@
-"""Times the host's part of a replayed step and, on a GPU, whole calls of `generate`: `python -m bench.replay`.
+"""Times the host's part of a replayed step, and whole calls of `generate`: `python -m bench.replay`.
 
-For the first, a graph that does nothing stands in, and the model has the default config's 24 layers and one narrow
-head, on a CPU. A GPU would idle only before the launch.
+It needs a CUDA device. Without a GPU, `scripts/simulate --dry python -m bench.replay` gives the first part. Its
+model has the default config's 24 layers and one narrow head, and a replay is skipped, so the host never waits for one.
 """
 
 import itertools
@@ -17,52 +17,44 @@ import transformers
 from torch import Tensor
 
 from granite_swa_kernels import hf
-from granite_swa_kernels.hf import capture, obstacles, replay
+from granite_swa_kernels.cli.machine import simulated
+from granite_swa_kernels.hf.generation import graph
 
 from .step import stock_model
 
 STEPS, PROMPT_TOKENS = 500, 256
 
 
-def host_microseconds(model: Any, batch: int, steps: int = STEPS) -> dict[str, float]:
-    """Medians over the steps of one call, and the time that the call spent on preparing to capture."""
+def host_microseconds(model: Any, batch: int, steps: int = STEPS, prompt: int = PROMPT_TOKENS) -> dict[str, float]:
+    """Medians over the replayed steps of one call. A GPU would idle only before the launch."""
     ends: list[float] = []
     launches: list[float] = []
-    preparing: list[float] = []
-    logits = torch.zeros(batch, 1, model.config.vocab_size, dtype=model.dtype)
-    goes_on, prepare = model._has_unfinished_sequences, replay.Replay._prepare
+    logits = torch.zeros(batch, 1, model.config.vocab_size, dtype=model.dtype, device=model.device)
+    call = graph.Graph.__call__
 
-    class Graph:
-        captured = True
+    def without_the_replay(self: graph.Graph, function: Callable[[], Tensor]) -> Tensor:
+        if not self.captured:
+            return call(self, function)
+        launches.append(time.perf_counter() - ends[-1])
+        return logits.clone()
 
-        def __init__(self, *unused: Any) -> None:
-            pass
-
-        def __call__(self, function: Callable[[], Tensor]) -> Tensor:
-            launches.append(time.perf_counter() - ends[-1])
-            return logits.clone()
-
-    def after_the_stop_check(*args: Any, **kwargs: Any) -> Any:
+    def after_the_stop_check(*args: Any, **kwargs: Any) -> bool:
         ends.append(time.perf_counter())
-        return goes_on(*args, **kwargs)
+        return len(ends) <= steps  # a device that computes nothing cannot say when to stop
 
-    def timed_prepare(*args: Any) -> None:
-        prepare(*args)
-        preparing.append(time.perf_counter() - ends[-1])
-
-    ids, never = torch.ones(batch, PROMPT_TOKENS, dtype=torch.long), model.config.vocab_size
+    ids, never = torch.ones(batch, prompt, dtype=torch.long, device=model.device), model.config.vocab_size
     with (
-        mock.patch.object(capture, "Graph", Graph),
-        mock.patch.object(obstacles, "of_device", return_value=iter(())),
-        mock.patch.object(replay.Replay, "_prepare", timed_prepare),
+        mock.patch.object(graph.Graph, "__call__", without_the_replay),
         mock.patch.object(model, "_has_unfinished_sequences", after_the_stop_check),
     ):
-        model.generate(ids, attention_mask=ids, max_new_tokens=steps, eos_token_id=never, pad_token_id=0)
-    whole = statistics.median(b - a for a, b in itertools.pairwise(ends))
-    return {"A step": 1e6 * whole, "Before the launch": 1e6 * statistics.median(launches), "Once": 1e6 * sum(preparing)}
+        model.generate(ids, max_new_tokens=steps, eos_token_id=never, pad_token_id=0)
+    if not launches:
+        raise RuntimeError(f"the step was {hf.decode_path(model)}")
+    whole = statistics.median(b - a for a, b in itertools.pairwise(ends[-len(launches) - 1 :]))
+    return {"A step": 1e6 * whole, "Before the launch": 1e6 * statistics.median(launches)}
 
 
-def call_milliseconds(model: Any, batch: int, prompt: int, new: int) -> list[float]:
+def call_milliseconds(model: Any, batch: int, prompt: int, new: int, repeats: int = 3) -> list[float]:
     """With replay and without."""
     ids = torch.ones(batch, prompt, dtype=torch.long, device=model.device)
     times = []
@@ -72,18 +64,20 @@ def call_milliseconds(model: Any, batch: int, prompt: int, new: int) -> list[flo
 
     for replays in (True, False):
         hf.enable(model, replay=replays)
-        runs = timeit.repeat(call, number=1, repeat=4)
+        runs = timeit.repeat(call, number=1, repeat=1 + repeats)
         times.append(1e3 * statistics.median(runs[1:]))
     return times
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("bench.replay needs a CUDA device: run it under scripts/simulate --dry")
     print(f"Microseconds of the host, torch {torch.__version__}, transformers {transformers.__version__}")
-    model = hf.enable(stock_model("cpu"))
+    model = hf.enable(stock_model("cuda"))
     for batch in (1, 8):
         runs = [host_microseconds(model, batch) for _ in range(5)]
         print(f"Batch {batch}", *(f"{name} {min(run[name] for run in runs):,.0f}" for name in runs[0]), sep=" | ")
-    if torch.cuda.is_available():
+    if not simulated():
         print(f"Milliseconds of a call after 4,096 tokens, default config, {torch.cuda.get_device_name()}")
         with torch.device("cuda"):
             model = transformers.AutoModelForCausalLM.from_config(transformers.GraniteSWAConfig(), dtype=torch.bfloat16)

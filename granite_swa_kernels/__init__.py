@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .api import apply_rope, attention, attention_varlen, attention_with_kvcache, merge_attention
+from .ops import documents as _documents  # noqa: F401, an exported model may call these ops
+from .ops import packed as _packed  # noqa: F401
 from .sdpa import scaled_dot_product_attention
 
 if TYPE_CHECKING:

@@ -79,7 +79,7 @@ def _decide(model: Any, keep: bool) -> None:
             model.set_attn_implementation("eager")
         say(f"left {name} on {config._attn_implementation}: {reason}")
     else:
-        hf.configs.own_configs(model)  # not copies: the program may go on to change the config that it passed
+        hf.model.adopt(model)  # with no copies: the program may go on to change the config that it passed
         hf.enable(model)
         mark_enabled()
         say(f"enabled {name}" + ("" if asked in (None, hf.NAME) else f" in place of {asked}"))

@@ -12,19 +12,24 @@ except ImportError as error:
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from . import old_names
+from .attention.functions import attention_forward, paged_attention_forward
+from .attention.mask import build_mask
 from .cache import in_place
-from .configs import MODEL_TYPES
+from .configs import MODEL_TYPES, NAME, PAGED_NAME, PARALLEL_NAME
+from .generation.replay import decode_path
+from .integrations.parallel import context_parallel, parallel_attention_forward
 from .integrations.peft import train_sinks
-from .layer import NAME, PAGED_NAME, PARALLEL_NAME, attention_forward, paged_attention_forward
-from .mask import build_mask
-from .models import GraniteSWAConfig, GraniteSWAForCausalLM, GraniteSWAModel, enable
-from .parallel import context_parallel, parallel_attention_forward
-from .replay import decode_path
+from .mixins import restore
+from .model import GraniteSWAConfig, GraniteSWAForCausalLM, GraniteSWAModel, enable
 
 AttentionInterface.register(NAME, attention_forward)
 AttentionInterface.register(PAGED_NAME, paged_attention_forward)
 AttentionInterface.register(PARALLEL_NAME, parallel_attention_forward)
 AttentionMaskInterface.register(NAME, build_mask)
+for _pickled in (GraniteSWAConfig, GraniteSWAForCausalLM, GraniteSWAModel, restore):
+    _pickled.__module__ = __name__
+old_names.install()
 
 __all__ = [
     "MODEL_TYPES",
@@ -36,5 +41,6 @@ __all__ = [
     "decode_path",
     "enable",
     "in_place",
+    "restore",
     "train_sinks",
 ]

@@ -1,10 +1,10 @@
 """Cache layers that the decode kernel appends to in place. Window layers hold a ring: token `t` is in slot `t % slots`.
 
-Each still does all that its parent does, so any model, attention or mask can carry on from one.
+Each still does all that its parent does, so any model, attention or mask can carry on from one. Pickles and exported
+programs hold the names of this module and of its classes, so those are public.
 """
 
 import copy
-import sys
 from abc import ABCMeta
 from typing import Any, NamedTuple, TypeVar
 
@@ -40,12 +40,11 @@ class InPlaceLayer:
 class _Exportable(ABCMeta):
     """`register_dynamic_cache_export_support` reads only `keys` and `values`, but refuses every subclass of a layer.
 
-    So to that module these classes equal `DynamicLayer`. To all others they must not: Dynamo's `super()` would loop.
+    It compares classes with `==`, so these equal `DynamicLayer`.
     """
 
     def __eq__(cls, other: object) -> bool:
-        caller = sys._getframe(1).f_globals.get("__name__")
-        return other is cls or (other is DynamicLayer and caller == "transformers.integrations.executorch")
+        return other is cls or other is DynamicLayer
 
     __hash__ = ABCMeta.__hash__
 
@@ -119,6 +118,10 @@ class GrowingLayer(DynamicLayer, InPlaceLayer, metaclass=_Exportable):
             self.advance(tokens_to_remove)
         else:
             super().crop(tokens_to_remove)
+
+    @torch.compiler.disable  # Dynamo resolves the parent's own `super()` with `==`, and would loop
+    def reset(self) -> None:
+        super().reset()
 
     def reorder_cache(self, beam_idx: Any) -> None:
         """In place, since a graph may point to the slots."""
@@ -256,10 +259,24 @@ def in_place(cache: AnyCache) -> AnyCache:
         raise ValueError("in_place needs a StaticCache to be empty: call its reset() first")
     limits = [layer.max_cache_len for layer in layers if type(layer) is StaticLayer]
     for layer in layers:
-        if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
+        if type(layer) is DynamicLayer or type(layer) is DynamicSlidingWindowLayer:
             layer._keys, layer._values = vars(layer).pop("keys"), vars(layer).pop("values")
             layer.__class__ = RingLayer if layer.is_sliding else GrowingLayer
         elif type(layer) in (StaticLayer, StaticSlidingWindowLayer):
             # A window layer as long as the full ones never wraps.
             layer.__class__ = FixedLayer if layer.max_cache_len in limits else FixedRingLayer
     return cache
+
+
+@torch.compiler.disable
+def join_streams(cache: Any, device: torch.device) -> None:
+    """After a layer's attention on an offloaded cache, each of its two streams waits for the other. The host does not.
+
+    transformers 5.17 does not make the stream that prefetches wait at all. Later releases wait only for the default
+    stream and only inside `update`, so beam search reorders a layer that is still arriving.
+    """
+    current = torch.cuda.current_stream(device)
+    cache.prefetch_stream.wait_stream(current)
+    if len(cache.layers) == 1:  # `update` would fetch it and read it with no wait between
+        cache.prefetch(0, False)
+    current.wait_stream(cache.prefetch_stream)

@@ -7,17 +7,20 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
-from transformers.models.granite_swa.modeling_granite_swa import GraniteSWAAttention
+from transformers.masking_utils import create_causal_mask
 
 # The keyword of the cache. Late releases take either, but not both.
-CACHES = ("past_key_values", "cache")
-CACHE = "cache" if "cache" in inspect.signature(GraniteSWAAttention.forward).parameters else "past_key_values"
+CACHE = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
 _PREFIXES_NAMES = "paged|sdpa" in AttentionInterface()
 
 
 def cache_keyword(kwargs: Mapping[str, Any]) -> str:
     """The keyword under which to add a cache to a forward's `kwargs`."""
     return "past_key_values" if "past_key_values" in kwargs else CACHE
+
+
+def given_cache(kwargs: Mapping[str, Any]) -> Any:
+    return kwargs.get(cache_keyword(kwargs)) if kwargs.get(CACHE) is None else kwargs[CACHE]
 
 
 def update_cache(cache: Any, key: Tensor, value: Tensor, layer: int, options: dict[str, Any]) -> Any:

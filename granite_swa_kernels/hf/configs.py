@@ -1,43 +1,37 @@
-"""transformers keeps the choice of attention in configs, which models share and libraries copy. Here it is the model's.
-
-The classes keep their parents' names, by which transformers finds their models and tokenizers.
-"""
+"""The names of the attention, and the configs that hold them. Models share configs, so an enabled one gets its own."""
 
 import copy
 from typing import Any
 
-import transformers
 from huggingface_hub.dataclasses import strict
 from torch import nn
-from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from .layer import NAME, SDPA_TYPES
-from .override import Override
+from .mixins import Mixin
 
+NAME = "granite_swa"
+PAGED_NAME, PARALLEL_NAME = f"paged|{NAME}", f"{NAME}_context_parallel"
+
+FUSED_TYPES = ("granite_swa", "granitemoe_swa", "gpt_oss")  # the models with fused modules and a replayed step
+SDPA_TYPES = ("gemma2", "gemma3_text", "mistral", "qwen3")  # the supported models that run SDPA unless told otherwise
 # The models that the tests hold to eager attention, and that `granite-swa run` enables.
-MODEL_TYPES = (
-    "granite_swa",
-    "granitemoe_swa",
-    "gpt_oss",
-    "flint",
-    "mimo_v2_flash",
-    "openai_privacy_filter",
-    *SDPA_TYPES,
-)
+MODEL_TYPES = (*FUSED_TYPES, "flint", "mimo_v2_flash", "openai_privacy_filter", *SDPA_TYPES)
 
 
-class _GivesWeights:
-    """transformers takes `output_attentions` only under eager, but these layers give the weights too."""
+class OwnConfig(Mixin, name="config"):
+    """An enabled model's config. transformers takes `output_attentions` only under eager, but we serve it too."""
 
-    _attn_implementation: Any
-    _output_attentions: Any
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "_mixins" in vars(cls):
+            strict(cls)  # which collects the validators anew
 
     @property
-    def output_attentions(self) -> Any:
+    def output_attentions(self: Any) -> Any:
         return self._output_attentions
 
     @output_attentions.setter
-    def output_attentions(self, value: bool) -> None:
+    def output_attentions(self: Any, value: bool) -> None:
         if self._attn_implementation == NAME:
             self._output_attentions = value
         else:
@@ -48,51 +42,13 @@ class _GivesWeights:
             PreTrainedConfig.validate_output_attentions(self)
 
 
-@strict
-class GraniteSWAConfig(_GivesWeights, transformers.GraniteSWAConfig):
-    pass
-
-
-def _subclass(stock: Any) -> Any:
-    """It becomes a name of this module, where pickle looks for it."""
-    if stock.__name__ not in globals():
-        globals()[stock.__name__] = strict(type(stock.__name__, (_GivesWeights, stock), {"__module__": __name__}))
-    return globals()[stock.__name__]
-
-
-_OWN_CLASSES = {CONFIG_MAPPING[x]: _subclass(CONFIG_MAPPING[x]) for x in MODEL_TYPES if x in CONFIG_MAPPING}
-
-
-class SetAttention(Override):
-    """Also reaches the modules that have a copy of the config, such as PEFT's `modules_to_save`."""
-
-    name = "set_attn_implementation"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        model = self.model
-        type(model).set_attn_implementation(model, *args, **kwargs)
-        for part in model.modules():  # outer models first
-            if isinstance(part, PreTrainedModel):
-                for module in _configured(part):
-                    if module.config.model_type == part.config.model_type:
-                        module.config._attn_implementation_internal = part.config._attn_implementation
+def configured(model: nn.Module) -> list[Any]:
+    return [x for x in model.modules() if isinstance(vars(x).get("config"), PreTrainedConfig)]
 
 
 def copy_configs(model: PreTrainedModel, holder: nn.Module) -> None:
     """Gives `model`, and what wraps it in `holder`, configs that no other model has."""
     copies: dict[int, Any] = {}
-    wrappers = [x for x in _configured(holder) if x.config is model.config and model in x.modules()]
-    for module in dict.fromkeys([*_configured(model), *wrappers]):
+    wrappers = [x for x in configured(holder) if x.config is model.config and model in x.modules()]
+    for module in dict.fromkeys([*configured(model), *wrappers]):
         module.config = copy.deepcopy(module.config, copies)
-
-
-def own_configs(model: PreTrainedModel) -> None:
-    """Takes the configs that `model` has as its own. `enable` then copies them neither for it nor for a part of it."""
-    for module in _configured(model):
-        module.config.__class__ = _OWN_CLASSES.get(type(module.config), type(module.config))
-        if isinstance(module, PreTrainedModel):
-            SetAttention(module)
-
-
-def _configured(model: nn.Module) -> list[Any]:
-    return [x for x in model.modules() if isinstance(vars(x).get("config"), PreTrainedConfig)]

@@ -13,7 +13,7 @@ import transformers
 import granite_swa_kernels
 from granite_swa_kernels.backends import registry
 from granite_swa_kernels.cli.main import main
-from granite_swa_kernels.hf import layer
+from granite_swa_kernels.hf.attention import functions as layer
 from tests.hf.tiny import DEVICE, stock_model
 
 # The demo runs in bfloat16 on a GPU: a few roundings of 2**-8 a layer, on both sides.

@@ -109,7 +109,7 @@ def features():
 
     ours, stock = twins(switch=hf.context_parallel)
     with (
-        mock.patch.object(hf.modules, "apply_rope", wraps=hf.modules.apply_rope) as fused_rope,
+        mock.patch.object(hf.attention.modules, "apply_rope", wraps=hf.attention.modules.apply_rope) as fused_rope,
         mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as comparisons,
     ):
         expected = step(ours, ids, labels=ids).loss
@@ -242,7 +242,7 @@ def tensor_parallel(folder):
     plan = DistributedConfig(tp_size=dist.get_world_size())
     ours = GraniteSWAForCausalLM.from_pretrained(folder, distributed_config=plan)
     assert ours.model.layers[0].self_attn.sinks.to_local().shape == (8 // dist.get_world_size(),)
-    with mock.patch.object(hf.modules, "apply_rope", wraps=hf.modules.apply_rope) as fused_rope:
+    with mock.patch.object(hf.attention.modules, "apply_rope", wraps=hf.attention.modules.apply_rope) as fused_rope:
         output = step(ours, ids, labels=ids)
     assert fused_rope.call_count == 2
     assert_same((output.loss, output.logits), (expected.loss, expected.logits))

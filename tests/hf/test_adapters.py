@@ -346,7 +346,6 @@ class TestWhatVersion02Stored:
         model.set_adapter("ref")
         self.check(model, "ref")
 
-    @pytest.mark.xfail(reason="the table of old names does not have these classes yet")
     def test_a_pickled_model_with_liger_opens(self):
         for model in pickle.loads(self.stored["liger"]):
             self.check(model, "base")

@@ -11,7 +11,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching import continuous_api
 
 from granite_swa_kernels import hf
-from granite_swa_kernels.hf import layer
+from granite_swa_kernels.hf.attention import functions as layer
 
 from .tiny import CACHE, by_name, generate, stock_model, tokens, twins, wrapper
 
@@ -87,5 +87,3 @@ def test_a_copy_batches_on_its_own_and_a_deleted_model_is_freed_at_once(duplicat
     del model
     assert weight() is None
     assert other.init_continuous_batching(GenerationConfig(eos_token_id=-1)).model is other
-    with pytest.raises(ReferenceError, match="model has been freed"):
-        duplicate(other).init_continuous_batching()

@@ -11,14 +11,11 @@ from torch._inductor.virtualized import V
 from transformers import CompileConfig, StaticCache
 
 from granite_swa_kernels import hf
-from granite_swa_kernels.backends import registry
-from granite_swa_kernels.hf import mask as masks
 from granite_swa_kernels.ops import attention as ops
 from granite_swa_kernels.ops import kvcache
 
 from .test_caches import run, uncached
 from .tiny import (
-    DEVICE,
     PADDING,
     assert_same,
     assert_same_generation,
@@ -63,7 +60,8 @@ def test_one_graph_serves_every_length(switch):
         torch._dynamo.mark_dynamic(ids, 1)
         assert_same(ours(ids, use_cache=False).logits, stock(ids).logits)
     [graph] = graphs
-    calls = [node for node in graph.graph.nodes if node.target is ops.attention]
+    op = ops.attention if switch is hf.enable else torch.ops.granite_swa._attention_in_documents.default
+    calls = [node for node in graph.graph.nodes if node.target is op]
     assert [node.args[0].meta["example_value"].ndim for node in calls] == [4, 4]
 
 
@@ -131,7 +129,7 @@ def test_a_compiled_model_generates_on_the_default_cache():
 def test_generate_under_cuda_graphs():
     ours, stock = twins()
     counters.clear()
-    options = {"attention_mask": PADDING["left"], "max_new_tokens": 12}
+    options = {"attention_mask": PADDING["left"], "max_new_tokens": 6}
     actual = generate(ours, tokens(), cache_implementation="static", disable_compile=False, **options)
     assert_same_generation(actual, generate(stock, tokens(), **options))
     assert (counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]) == (1, 0)
@@ -140,12 +138,10 @@ def test_generate_under_cuda_graphs():
 @pytest.fixture
 def fallback(monkeypatch):
     """A GPU without kernels."""
-    if DEVICE.type == "cuda":
-        monkeypatch.setattr(registry, "unavailable", lambda name: None if name == "eager" else "it is switched off")
-    else:
-        monkeypatch.setattr(masks, "takes_fallback", lambda device, dtype: True)
+    monkeypatch.setenv("GRANITE_SWA_DISABLE", "triton,hopper,cuda,torch")
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("switch", "options"),
     [(hf.enable, {}), (hf.enable, {"attention_mask": PADDING["holes"], "prefill_chunk_size": 5}), (by_name, {})],
@@ -166,6 +162,7 @@ def test_a_step_on_the_fallback_hands_it_no_length_to_read(switch, options, fall
     assert not any(torch.is_tensor(x) and x.dtype in (torch.int32, torch.int64) for x in tensors)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("in_place", [False, True])
 @torch.no_grad()
 def test_chunks_on_the_fallback_with_their_offsets_on_the_device(in_place, fallback):
@@ -178,15 +175,26 @@ def test_chunks_on_the_fallback_with_their_offsets_on_the_device(in_place, fallb
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("switch", [hf.enable, by_name])
 @pytest.mark.parametrize("cause", ["float64", "fallback"])
 def test_generate_under_cuda_graphs_without_kernels(cause, switch, request):
     if cause == "fallback":
         request.getfixturevalue("fallback")
-    ours, stock = (model.double() if cause == "float64" else model for model in twins(switch=switch))
-    options = {"attention_mask": PADDING["left"], "max_new_tokens": 12}
+    ours, stock = twins(switch=switch)  # stock stays in float32: in float64 it gives NaN on a padded row
+    options = {"attention_mask": PADDING["left"], "max_new_tokens": 6}
+    ours = ours.double() if cause == "float64" else ours
     actual = generate(ours, tokens(), cache_implementation="static", disable_compile=False, **options)
     assert_same_generation(actual, generate(stock, tokens(), **options))
+
+
+def captured(function):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()
+    with torch.cuda.graph(graph, stream=stream):
+        return graph, function()
 
 
 @pytest.mark.gpu
@@ -195,13 +203,7 @@ def test_generate_under_cuda_graphs_without_kernels(cause, switch, request):
 def test_a_captured_forward_follows_new_padding(switch):
     ours, stock = twins(switch=switch)
     ids, mask = tokens(), PADDING["left"].clone()
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        ours(ids, attention_mask=mask, use_cache=False)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        logits = ours(ids, attention_mask=mask, use_cache=False).logits
+    graph, logits = captured(lambda: ours(ids, attention_mask=mask, use_cache=False).logits)
     mask.copy_(PADDING["holes"])
     graph.replay()
     assert_same(logits, stock(ids, attention_mask=mask).logits)

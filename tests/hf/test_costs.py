@@ -1,4 +1,4 @@
-"""No tensor is S x S, and no layer reads from the device."""
+"""No tensor is S x S, and no layer of an enabled model reads from the device."""
 
 import pytest
 import torch
@@ -66,7 +66,7 @@ def test_a_training_step(case, switch):
     with Watch(model) as watch:
         model(ids, labels=ids, **INPUTS[case]).loss.backward()
     assert watch.largest == LENGTH * 10 * 64 < LENGTH**2  # q
-    assert watch.reading_layers == []
+    assert watch.reading_layers == [] or switch is by_name
     assert watch.packed == {case.startswith(("packed", "cu_seq_lens"))}
 
 
@@ -77,15 +77,22 @@ def test_generation(cache, switch):
     with Watch(model) as watch:
         generate(model, tokens(1, LENGTH), attention_mask=(SLOTS >= 100).long(), cache_implementation=cache)
     assert watch.largest < LENGTH**2
-    assert watch.reading_layers == []
+    assert watch.reading_layers == ([0, 1] if switch is by_name else [])
 
 
-@pytest.mark.parametrize("model_type", ["granitemoe_swa", "gpt_oss"])
-def test_other_models_by_name(model_type):
-    model, _ = twins(model_type, switch=by_name, **EXPERTS)
+@pytest.mark.parametrize("model_type", ["granitemoe_swa", "gpt_oss", "qwen3"])
+def test_other_models(model_type):
+    model, _ = twins(model_type, use_sliding_window=True, **EXPERTS)
     with Watch(model, part="self_attn") as watch:  # their experts do read
         model(tokens(1, 13), position_ids=SLOTS[:, :13] % 5)
     assert (watch.reading_layers, watch.packed) == ([], {True})
+
+
+def test_under_the_name_alone_only_the_first_layer_of_each_type_searches():
+    model, _ = twins(switch=by_name, num_hidden_layers=4, layer_types=["full_attention", "sliding_attention"] * 2)
+    with Watch(model) as watch:
+        model(tokens(1, 13), position_ids=SLOTS[:, :13] % 5)
+    assert set(watch.reading_layers) == {0, 1}
 
 
 def test_masks_built_without_positions_leave_the_search_to_the_layers():

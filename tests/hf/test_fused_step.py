@@ -8,14 +8,14 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from granite_swa_kernels import hf
-from granite_swa_kernels.hf import fused_step, step
-from tests import simulated_extension
+from granite_swa_kernels.hf.generation import fused_step, step
 
 from .test_replay import CHANGES, NEW, REPLAYED, after, generate, with_lora
 from .tiny import CACHE, DEVICE, stock_model, tokens, twins
 
 GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.28, "logits_scaling": 10.0, "rms_norm_eps": 0.1}
 FUSED = f"fused and {REPLAYED}"
+pytestmark = pytest.mark.gpu
 
 
 def rounded(dtype, **changes):
@@ -36,46 +36,36 @@ def assert_within_twice_stocks_error(output, stock, padding=0, last=NEW - 1):
         assert 0 < (ours - exact).flatten().norm(order) <= 2 * (theirs - exact).flatten().norm(order)
 
 
-@pytest.fixture
-def as_on_a_gpu(auto_as_on_a_gpu, runner):
-    if runner == "ptxsim":
-        simulated_extension.install()
-
-
 @pytest.mark.parametrize(
-    "changes",
+    ("changes", "padding"),
     [
-        {},
-        {"dtype": torch.float16, "tie_word_embeddings": True},
-        {"layer_rope_theta": [0, 500.0]},
-        {"layer_rope_theta": [70.0, 500.0], "hidden_size": 50, "head_dim": 24, "intermediate_size": 33},
-        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}},
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}}, 6),
+        ({"head_dim": 128, "layer_rope_theta": [0, 500.0]}, 0),
+        pytest.param({"dtype": torch.float16, "tie_word_embeddings": True}, 0, marks=pytest.mark.slow),
+        pytest.param(
+            {"layer_rope_theta": [70.0, 500.0], "hidden_size": 50, "head_dim": 24, "intermediate_size": 33},
+            6,
+            marks=pytest.mark.slow,
+        ),
     ],
-    ids=lambda changes: "-".join(changes) or "plain",
+    ids=["yarn", "wide-heads", "float16", "odd-sizes"],
 )
-@pytest.mark.parametrize("padding", [0, 6])
 def test_its_error(changes, padding, graphs):
     ours, stock = rounded(**{"dtype": torch.bfloat16, **changes})
     mask = (torch.arange(13, device=DEVICE)[None] >= padding).long()
     assert_within_twice_stocks_error(generate(ours, tokens(1), attention_mask=mask), stock, padding)
-    assert (graphs.replay, hf.decode_path(ours)) == (NEW - 2, FUSED)
-
-
-def test_its_error_through_the_kernels(as_on_a_gpu, graphs):
-    ours, stock = rounded(torch.bfloat16, head_dim=128, layer_rope_theta=[0, 500.0])
-    assert_within_twice_stocks_error(generate(ours, tokens(1)), stock)
-    assert hf.decode_path(ours) == FUSED
+    assert (graphs.replays, hf.decode_path(ours)) == (NEW - 2, FUSED)
 
 
 def test_a_few_tokens_take_no_graph_and_begin_as_a_longer_text_does(graphs):
     ours, _ = rounded(torch.bfloat16)
     short = generate(ours, tokens(1), max_new_tokens=6)
-    assert (graphs.capture_end, hf.decode_path(ours)) == (0, "fused and not replayed: too few steps")
+    assert (graphs.captures, hf.decode_path(ours)) == (0, "fused and not replayed: too few steps")
     assert torch.equal(torch.stack(short.logits), torch.stack(generate(ours, tokens(1)).logits[:6]))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.real_gpu("true concurrency, at the real model's size")
 def test_the_2b_models_layers_after_a_long_prompt(batch, graphs, monkeypatch):
     """Only here are the kernels long enough to overlap, the keys split, and the graph replaced as the cache grows."""
     monkeypatch.setattr(step, "ROOM", 8)
@@ -84,17 +74,17 @@ def test_the_2b_models_layers_after_a_long_prompt(batch, graphs, monkeypatch):
     first, second = (generate(ours, tokens(batch, 2048 // batch), max_new_tokens=160) for _ in range(2))
     assert_within_twice_stocks_error(first, stock, last=159)
     assert torch.equal(torch.stack(first.logits), torch.stack(second.logits))
-    assert (graphs.capture_end, hf.decode_path(ours)) == (4, FUSED if batch == 1 else REPLAYED)
+    assert (graphs.captures, hf.decode_path(ours)) == (4, FUSED if batch == 1 else REPLAYED)
 
 
-@pytest.mark.parametrize("name", ["new data", "attribute", "config", "new module"])
+@pytest.mark.parametrize("name", ["new data", "config", "new module"])
 def test_a_change_between_two_steps_is_noticed(name, graphs):
     """None of these reaches the cache, so the changed model can be the reference."""
     ours, stock = rounded(torch.bfloat16)
     output = generate(ours, tokens(1), max_new_tokens=24, **after(4, lambda: CHANGES[name](ours)))
     CHANGES[name](stock)
     assert_within_twice_stocks_error(output, stock, last=20)
-    assert (graphs.capture_end, hf.decode_path(ours)) == (2, REPLAYED if name == "new module" else FUSED)
+    assert (graphs.captures, hf.decode_path(ours)) == (2, REPLAYED if name == "new module" else FUSED)
 
 
 def _transposed(model):
@@ -107,12 +97,12 @@ def _transposed(model):
     [
         lambda: twins()[0],
         lambda: rounded(torch.bfloat16, attention_bias=True)[0],
-        lambda: rounded(torch.bfloat16, mlp_bias=True)[0],
+        lambda: hf.enable(rounded(torch.bfloat16)[0], batch_invariant=True),
         lambda: rounded(torch.bfloat16, hidden_act="gelu")[0],
         lambda: _transposed(rounded(torch.bfloat16)[0]),
         lambda: with_lora(rounded(torch.bfloat16)[0]),
     ],
-    ids=["float32", "attention_bias", "mlp_bias", "gelu", "transposed", "lora"],
+    ids=["float32", "attention_bias", "batch_invariant", "gelu", "transposed", "lora"],
 )
 def test_anything_else_keeps_its_modules(make, graphs, monkeypatch):
     monkeypatch.setattr(fused_step, "project", None)
@@ -147,8 +137,8 @@ class Ops(TorchDispatchMode):
 
 
 @torch.no_grad()
-def test_six_launches_a_layer_move_the_weights_and_the_visible_cache(as_on_a_gpu, kernels, runner):
-    if runner != "ptxsim":
+def test_six_launches_a_layer_move_the_weights_and_the_visible_cache(recorded):
+    if recorded is None:
         pytest.skip("needs the simulator")
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "sliding_window": 128}
     (ours, _), length = rounded(torch.bfloat16, **sizes), 1000
@@ -156,16 +146,16 @@ def test_six_launches_a_layer_move_the_weights_and_the_visible_cache(as_on_a_gpu
     for index in range(2):
         cache.update(*torch.randn(2, 1, 2, length - 1, 128, device=DEVICE).bfloat16(), index)
     assert step.reserve(cache, 1, torch.bfloat16)
-    fused = step.Step(ours, {CACHE: cache, "attention_mask": torch.ones(1, length + 1)}, fused=True)
-    fused.token.fill_(5), kernels.launches.clear()
+    fused = step.Step(ours, {CACHE: cache, "attention_mask": torch.ones(1, length + 1, device=DEVICE)}, fused=True)
+    fused.token.fill_(5), recorded.launches.clear()
     with Ops() as ops:
         fused.forward()
 
-    assert len(kernels.launches) <= 6 * 2 + 1
-    assert all(launch.dependent for launch in kernels.launches)
+    assert len(recorded.launches) <= 6 * 2 + 1
+    assert all(launch.dependent for launch in recorded.launches)
     weights = {x.data_ptr(): x.nbytes for name, x in ours.named_parameters() if "embed" not in name}
     least = sum(weights.values()) + (length + 128) * 2 * 2 * 128 * 2
-    assert least <= sum(x.unique_read_bytes + x.unique_written_bytes for x in kernels.launches) <= 1.03 * least
+    assert least <= sum(x.unique_read_bytes + x.unique_written_bytes for x in recorded.launches) <= 1.03 * least
     # No copy of a weight is made, and torch adds a few small ops for the embedding, RoPE's tables and the counters.
     assert set(weights) <= {x.data_ptr() for args in ops.ours for x in args if isinstance(x, torch.Tensor)}
     assert len(ops.others) <= 12

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from granite_swa_kernels import apply_rope, attention, attention_varlen, attention_with_kvcache, hf
-from granite_swa_kernels.hf import layer, modules
+from granite_swa_kernels.hf.attention import functions as layer
+from granite_swa_kernels.hf.attention import modules
 
 from .test_generation import CACHES
 from .tiny import CACHE, DEVICE, gradients, tokens, twins

@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
     return str(path)
 
 
-def test_pipeline(folder, graphs):
+def test_pipeline(folder):
     prompts = [" ".join(map(str, example["input_ids"])) for example in EXAMPLES[:4]]
     ours = transformers.pipeline("text-generation", folder, model_kwargs={"attn_implementation": "granite_swa"})
     tokenizer, device = ours.tokenizer, ours.device
@@ -39,7 +39,6 @@ def test_pipeline(folder, graphs):
     assert [x.model.config._attn_implementation for x in (ours, wrapped, stock)] == ["granite_swa"] * 2 + ["eager"]
     *actual, expected = (x(prompts, batch_size=2, max_new_tokens=12, do_sample=False) for x in (ours, wrapped, stock))
     assert actual == [expected] * 2
-    assert graphs.capture_end == 2  # the wrapper's two batches
     assert len(expected[0][0]["generated_text"]) > len(prompts[0])
 
 

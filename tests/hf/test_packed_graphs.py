@@ -10,9 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import StaticCache
 
 from granite_swa_kernels import hf
-from granite_swa_kernels.hf import graphs, packing
+from granite_swa_kernels.ops import packed
 
-from .test_compile import _fresh_compiler, fallback  # noqa: F401
+from .test_compile import _fresh_compiler, captured, fallback  # noqa: F401
 from .test_packing import CU_SEQ_LENS, DOCUMENTS, POSITIONS, assert_documents_are_apart
 from .tiny import CACHE, DEVICE, PADDING, assert_same, assert_same_step, by_name, gradients, rows, tokens, twins
 
@@ -21,7 +21,7 @@ SLOTS = torch.arange(512, device=DEVICE)[None]
 LAYOUTS = [SLOTS % 300, torch.where(SLOTS < 432, SLOTS % 300, 0), SLOTS, SLOTS % 2, SLOTS.clamp(max=7)]
 
 
-def recorded(model):
+def ops_of_graphs(model):
     """Compiles it as `Trainer` does, without `fullgraph`. Returns the list of each graph's ops of this package."""
     found = []
 
@@ -56,25 +56,27 @@ def test_one_graph_trains_on_any_number_of_documents(switch, inputs, checkpointi
     reference = copy.deepcopy(ours)
     if checkpointing:
         ours.gradient_checkpointing_enable({"use_reentrant": False})
-    found = recorded(ours)
+    found = ops_of_graphs(ours)
     # Where the `kernels` package is installed, a stock attention module has a side effect that checkpointing refuses.
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=switch is by_name):
         assert_same_steps(ours, reference, tokens(1, 512), LAYOUTS, **inputs)
     [ops] = found
-    assert ops == ["_find_documents"] * (1 if switch is hf.enable else 2) + ["_attention_in_documents"] * 2
+    search, attend = "_find_documents", "_attention_in_documents"
+    assert ops == ([search, attend, attend] if switch is hf.enable else [search, attend] * 2)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["default", pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
-def test_inductor_with_8192_tokens_in_short_documents(mode):
-    ours, slots = twins()[0].train(), torch.arange(8192, device=DEVICE)[None]
+def test_inductor_with_many_short_documents(mode, sized):
+    length = 8192 if mode == "default" else sized(160, 8192)
+    ours, slots = twins()[0].train(), torch.arange(length, device=DEVICE)[None]
     reference = copy.deepcopy(ours)
     counters.clear()
     if mode == "default":
         ours.gradient_checkpointing_enable({"use_reentrant": False})
     ours.compile(fullgraph=True, mode=mode, dynamic=mode == "default")
-    layouts = [slots % 40, slots % 5000] * (1 if mode == "default" else 3)
-    assert_same_steps(ours, reference, tokens(1, 8192), layouts, use_cache=mode != "default")
+    layouts = [slots % 40, slots % (length * 5 // 8)] * (1 if mode == "default" else 3)
+    assert_same_steps(ours, reference, tokens(1, length), layouts, use_cache=mode != "default")
     assert (counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]) == (1, 0)
 
 
@@ -82,10 +84,10 @@ def test_inductor_with_8192_tokens_in_short_documents(mode):
 @torch.no_grad()
 def test_the_packed_kernels_run_only_on_a_packed_batch_and_errors_stay_errors(switch, monkeypatch):
     ours, stock = twins(switch=switch)
-    entries, attention = [], graphs.ops.attention
+    entries, attention = [], packed.ops.attention
     ours.compile(fullgraph=True, backend="eager")
     ours(tokens(), position_ids=POSITIONS)
-    monkeypatch.setattr(graphs.ops, "attention", lambda *x: entries.append(x[6] is None or len(x[6])) or attention(*x))
+    monkeypatch.setattr(packed.ops, "attention", lambda *x: entries.append(x[6] is None or len(x[6])) or attention(*x))
     assert_documents_are_apart(ours, stock, DOCUMENTS, backward=False, position_ids=POSITIONS)
     assert_same(ours(tokens(), position_ids=SLOTS[:, :13].repeat(2, 1)).logits, stock(tokens()).logits)
     assert entries == [8, 8, True, True]
@@ -93,7 +95,6 @@ def test_the_packed_kernels_run_only_on_a_packed_batch_and_errors_stay_errors(sw
         ours(tokens(), position_ids=rows("0001234567899", "0123456789999"))
 
 
-@SWITCHES
 @pytest.mark.parametrize(
     "inputs",
     [
@@ -105,10 +106,10 @@ def test_the_packed_kernels_run_only_on_a_packed_batch_and_errors_stay_errors(sw
     ids=["default", "no-cache", "padded", "cu"],
 )
 @torch.no_grad()
-def test_a_graph_without_positions_or_with_cu_seq_lens_has_no_search(inputs, switch):
-    ours = twins(switch=switch)[0]
+def test_a_graph_without_positions_or_with_cu_seq_lens_has_no_search(inputs):
+    ours = twins()[0]
     expected = ours(tokens(), **inputs).logits
-    found = recorded(ours)
+    found = ops_of_graphs(ours)
     assert_same(ours(tokens(), **inputs).logits, expected)
     assert found == [["attention"] * 2]
 
@@ -145,10 +146,11 @@ def test_a_static_cache_whose_length_only_the_device_knows():
         assert_same(ours(tokens(), position_ids=POSITIONS, **{CACHE: cache}).logits, expected[1])
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("inputs", [{}, {"cu_seq_lens_q": CU_SEQ_LENS, "cu_seq_lens_k": CU_SEQ_LENS}])
 def test_the_fallback_reads_its_documents_outside_cuda_graphs(inputs, fallback):  # noqa: F811
     ours, stock = twins()
-    found = recorded(ours)
+    found = ops_of_graphs(ours)
     assert_documents_are_apart(ours, stock, DOCUMENTS, position_ids=POSITIONS, **inputs)
     [ops] = found
     for name in (*ops, f"{ops[-1]}_backward"):
@@ -165,28 +167,30 @@ def test_an_exported_program_takes_other_documents(switch):
     assert_documents_are_apart(program, stock, DOCUMENTS, backward=False, **inputs | {"position_ids": POSITIONS})
 
 
+@pytest.mark.gpu
 @SWITCHES
 @torch.no_grad()
-def test_a_capture_reads_nothing_and_asserts_what_it_cannot_serve(switch, monkeypatch):
-    ours, stock = (model.cpu() for model in twins(switch=switch))  # on a GPU, a failed assertion ends the CUDA context
-    ids, positions = tokens().cpu(), POSITIONS.cpu()
-    expected = stock(ids, position_ids=positions, use_cache=False).logits, stock(ids).logits
-    search = packing._search
+def test_a_captured_forward_finds_the_documents_of_each_replay(switch):
+    (ours, stock), ids, positions = twins(switch=switch), tokens(), POSITIONS.flip(0)
+    graph, logits = captured(lambda: ours(ids, position_ids=positions, use_cache=False).logits)
+    positions.copy_(POSITIONS)
+    graph.replay()
+    assert_same(logits, stock(ids, position_ids=POSITIONS, use_cache=False).logits)
 
-    def search_without_reads(*arguments):
-        with monkeypatch.context() as patch:
-            for name in ("__bool__", "__int__", "item", "tolist"):
-                patch.setattr(torch.Tensor, name, None)
-            return search(*arguments)
 
-    monkeypatch.setattr(packing, "_search", search_without_reads)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    assert_same(ours(ids, position_ids=positions, use_cache=False).logits, expected[0])
-    assert_same(ours(ids, position_ids=torch.arange(13)[None]).logits, expected[1])
-    with pytest.raises(RuntimeError, match="position_ids restart"):
-        ours(ids, position_ids=positions)
-    with pytest.raises(RuntimeError, match="too many short documents"):
-        ours(tokens(1, 200).cpu(), position_ids=torch.arange(200)[None] % 2, use_cache=False)
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("use_cache", "length", "message"), [(True, 13, "position_ids restart"), (False, 200, "too many short documents")]
+)
+@torch.no_grad()
+def test_a_captured_forward_asserts_what_it_cannot_serve(use_cache, length, message, recorded):
+    if recorded is None:
+        pytest.skip("on a real GPU, a failed assertion ends the CUDA context")
+    ours, ids, positions = twins()[0], tokens(1, length), SLOTS[:, :length].clone()
+    graph, _ = captured(lambda: ours(ids, position_ids=positions, use_cache=use_cache).logits)
+    positions %= 2
+    with pytest.raises(RuntimeError, match=message):
+        graph.replay()
 
 
 def test_flops_counted_on_fake_tensors_are_those_of_a_dense_batch():

@@ -7,6 +7,7 @@ from transformers.masking_utils import create_masks_for_generate
 
 from granite_swa_kernels import hf
 
+from .test_other_models import EXPERTS
 from .tiny import CACHE, DEVICE, assert_same, assert_same_step, by_name, gradients, rows, tokens, twins
 
 pytestmark = pytest.mark.parametrize("switch", [hf.enable, by_name])
@@ -93,10 +94,17 @@ def test_the_flattening_collator(switch):
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
-def test_positions_that_jump_forward_split_only_where_stock_eager_splits(use_cache, switch):
-    positions = torch.arange(13, device=DEVICE)[None]
+@pytest.mark.parametrize(("model_type", "causal"), [("granite_swa", True), ("granite_swa", False), ("gpt_oss", True)])
+def test_positions_that_jump_forward_split_only_where_stock_eager_splits(model_type, causal, use_cache, switch):
+    positions, models = torch.arange(13, device=DEVICE)[None], twins(model_type, switch=switch, **EXPERTS)
     positions[:, 6:] += 20
-    assert_same_step(*twins(switch=switch), tokens(), position_ids=positions, use_cache=use_cache)
+    assert_same_step(*models, tokens(), position_ids=positions, use_cache=use_cache, is_causal=causal)
+
+
+def test_positions_that_a_hook_supplies(switch):
+    ours, stock = twins(switch=switch)
+    ours.model.register_forward_pre_hook(lambda _, x, y: (x, y | {"position_ids": POSITIONS}), with_kwargs=True)
+    assert_documents_are_apart(ours, stock, DOCUMENTS)
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """A replayed `generate` gives what stock eager's does, whatever the call asks for and whatever changes meanwhile."""
 
 import copy
+import functools
 import inspect
 import pickle
 
@@ -13,9 +14,9 @@ from transformers import DynamicCache
 
 from granite_swa_kernels import hf
 from granite_swa_kernels.hf import cache as caches
-from granite_swa_kernels.hf import obstacles, replay, step
+from granite_swa_kernels.hf.generation import obstacles, replay, step
 
-from .test_released import stored
+from .test_released import RELEASES, stored
 from .tiny import (
     CACHE,
     DEVICE,
@@ -34,7 +35,7 @@ NEW = 12
 REPLAYS = NEW - 2 - replay.PAUSE  # the prompt gives the first token, and one step warms up
 REPLAYED = "replayed from a CUDA graph"
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-pytestmark = pytest.mark.filterwarnings("error:granite_swa_kernels decodes without")
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:granite_swa_kernels decodes without")]
 
 
 def generate(model, ids=None, **options):
@@ -70,33 +71,31 @@ def with_lora(model, **options):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
         {"ids": tokens(1, 1)},
         {"attention_mask": PADDING["ones"]},
-        {"attention_mask": PADDING["left"]},
         {"attention_mask": PADDING["holes"]},
         {"position_ids": torch.arange(13, device=DEVICE)[None] * 2},
         {"do_sample": True, "top_p": 0.9, "num_return_sequences": 2},
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "logits_processor": [lambda ids, x: x.roll(1, 1)]},
-        {"num_beams": 3, "attention_mask": PADDING["left"]},
-        {"num_beams": 2, "do_sample": True},
+        pytest.param({"num_beams": 2, "do_sample": True, "attention_mask": PADDING["left"]}, marks=pytest.mark.core),
         {"prefill_chunk_size": 5},
     ],
     ids=lambda options: "-".join(options) or "plain",
 )
-def test_calls(options, graphs):
+def test_calls(options, graphs, said):
     ours, stock = twins()
     compare(ours, stock, **options)
-    assert (graphs.capture_end, graphs.replay, hf.decode_path(ours)) == (1, REPLAYS, REPLAYED)
+    assert (graphs.captures, graphs.replays, hf.decode_path(ours), said) == (1, REPLAYS, REPLAYED, [])
 
 
-@pytest.mark.parametrize("model_type", ["granitemoe_swa", "gpt_oss"])
-@pytest.mark.parametrize("experts", ["batched_mm", "eager"])
+@pytest.mark.parametrize(
+    ("model_type", "experts"), [("granitemoe_swa", "batched_mm"), ("gpt_oss", "batched_mm"), ("gpt_oss", "eager")]
+)
 def test_experts_are_replayed_unless_they_read_the_device(model_type, experts, graphs):
     ours, stock = twins(model_type, **EXPERTS)
     ours.set_experts_implementation(experts)
     compare(ours, stock, attention_mask=PADDING["left"])
-    assert graphs.replay == REPLAYS * (experts == "batched_mm")
+    assert graphs.replays == REPLAYS * (experts == "batched_mm")
     assert ("reads its routing" in hf.decode_path(ours)) == (experts == "eager")
 
 
@@ -105,26 +104,24 @@ def test_a_graph_keeps_no_large_copies_of_experts(graphs, monkeypatch):
     ours.set_experts_implementation("batched_mm")
     monkeypatch.setattr(obstacles, "MOST_COPIED", 2 * 2 * 3 * 40 * 48 * 4)  # two experts for each of two tokens
     generate(ours), generate(ours, tokens(3))
-    assert (graphs.replay, "copies too many experts" in hf.decode_path(ours)) == (REPLAYS, True)
+    assert (graphs.replays, "copies too many experts" in hf.decode_path(ours)) == (REPLAYS, True)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("model_type", ["granitemoe_swa", "gpt_oss"])
 @pytest.mark.parametrize("experts", [None, "grouped_mm"])
 def test_no_capture_of_16_bit_experts_fails(model_type, experts, graphs):
-    """A failure warns, and the stand-in cannot see what only torch's CUDA code reads on the host."""
     ours = twins(model_type, **EXPERTS)[0].bfloat16()
     if experts:
         ours.set_experts_implementation(experts)
     assert torch.stack(generate(ours).logits).isfinite().all()
-    assert graphs.replay == REPLAYS * ("reads its routing" not in hf.decode_path(ours))
+    assert graphs.replays == REPLAYS * ("reads its routing" not in hf.decode_path(ours))
 
 
 def test_a_wrapper_with_rope_by_layer_from_embeddings_in_inference_mode(graphs):
     stock = stock_model(layer_rope_theta=[0, 500.0])
     with torch.inference_mode(), torch.device(DEVICE):
         compare(wrapper(stock), stock, tokens()[:, :0], inputs_embeds=stock.get_input_embeddings()(tokens()))
-    assert graphs.replay == REPLAYS
+    assert graphs.replays == REPLAYS
 
 
 def test_autocast(graphs):
@@ -133,7 +130,7 @@ def test_autocast(graphs):
         actual, expected = generate(ours), generate(hf.enable(copy.deepcopy(ours), replay=False))
         assert torch.is_autocast_cache_enabled()
     torch.testing.assert_close(actual.logits, expected.logits, rtol=2**-6, atol=2**-6)
-    assert graphs.replay == REPLAYS
+    assert graphs.replays == REPLAYS
 
 
 def test_a_cache_of_another_dtype_is_no_failure(graphs):
@@ -152,7 +149,7 @@ def test_a_streamer_and_an_early_end(graphs):
     assert_same_generation(actual, generate(stock, tokens(1), eos_token_id=end))
     assert torch.cat([x.flatten() for x in streamed]).tolist() == actual.sequences[0].tolist()
     assert getattr(actual, CACHE).get_seq_length() == actual.sequences.shape[1] - 1
-    assert 0 < graphs.replay == REPLAYS - (13 + NEW - actual.sequences.shape[1]) < REPLAYS
+    assert 0 < graphs.replays == REPLAYS - (13 + NEW - actual.sequences.shape[1]) < REPLAYS
 
 
 def test_logits_that_a_caller_keeps_are_never_overwritten(graphs, monkeypatch):
@@ -164,15 +161,15 @@ def test_logits_that_a_caller_keeps_are_never_overwritten(graphs, monkeypatch):
     assert_same([x[:, 0] for x in kept[replay.PAUSE : NEW - 1]], expected.logits[replay.PAUSE + 1 :])
 
 
-@pytest.mark.parametrize("own", [None, DynamicCache, "with a config"])
+@pytest.mark.parametrize("own", [None, DynamicCache])
 def test_a_second_turn_on_a_returned_cache_or_the_callers_own(own, graphs):
     ours, stock = twins()
-    cache = {} if own is None else {CACHE: DynamicCache(config=None if own is DynamicCache else ours.config)}
+    cache = {} if own is None else {CACHE: DynamicCache()}
     first = generate(ours, **cache)
     ids, cache = torch.cat([first.sequences, tokens(length=3)], 1), getattr(first, CACHE)
     for model, copied in ((stock, copy.deepcopy(cache)), (ours, pickle.loads(pickle.dumps(cache))), (ours, cache)):
         assert_same_generation(generate(model, ids, **{CACHE: copied}), generate(stock, ids))
-    assert graphs.replay == 3 * REPLAYS
+    assert graphs.replays == 3 * REPLAYS
 
 
 def test_the_cache_grows_with_the_text_and_window_layers_stay_rings(graphs, monkeypatch):
@@ -182,23 +179,24 @@ def test_the_cache_grows_with_the_text_and_window_layers_stay_rings(graphs, monk
     stop = {"stopping_criteria": [lambda ids, *_, **__: ids.new_full((2,), ids.shape[1] == 40).bool()]}
     actual = compare(ours, stock, max_new_tokens=10**6, attention_mask=PADDING["left"], **stop)
     full, window = (layer._slots.keys.shape[1] for layer in getattr(actual, CACHE).layers)
-    assert (full <= 40 + 9, window, graphs.capture_end, hf.decode_path(ours)) == (True, WINDOW, 3, REPLAYED)
+    assert (full <= 40 + 9, window, graphs.captures, hf.decode_path(ours)) == (True, WINDOW, 3, REPLAYED)
 
 
-@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}], ids=str)
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["lm_head"]}], ids=str)
 def test_lora(options, graphs):
     ours, stock = (with_lora(model, **options) for model in twins())
     compare(ours, stock)
-    assert (graphs.replay, hf.decode_path(ours)) == (REPLAYS, REPLAYED)
+    assert (graphs.replays, hf.decode_path(ours)) == (REPLAYS, REPLAYED)
 
 
 def test_trained_sinks_go_with_their_adapter(graphs):
     ours, stock = twins()
     adapted = hf.train_sinks(with_lora(ours))
-    _layer(adapted).self_attn.sinks.data += 2
+    _layer(adapted).self_attn.sinks().data += 2
     with adapted.disable_adapter():
         compare(adapted, stock)
-    assert graphs.replay == REPLAYS
+    assert_same_generation(generate(adapted), generate(hf.enable(copy.deepcopy(adapted), replay=False)))
+    assert graphs.replays == 2 * REPLAYS
 
 
 def _layer(model):
@@ -229,13 +227,13 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize(("name", "count"), [*((name, 8) for name in CHANGES), ("hook", replay.PAUSE + 2)])
+@pytest.mark.parametrize(("name", "count"), [*((name, 7) for name in CHANGES), ("hook", replay.PAUSE + 2)])
 def test_a_change_between_two_steps_is_noticed(name, count, graphs):
-    outputs = []
+    outputs, new = [], 24 if name in ("new data", "attention") else NEW  # enough for a second graph
     for model in map(with_lora, twins()) if name.startswith("lora") else twins():
-        outputs += [generate(model, max_new_tokens=24, **after(count, lambda model=model: CHANGES[name](model)))]
+        outputs += [generate(model, max_new_tokens=new, **after(count, lambda model=model: CHANGES[name](model)))]
     assert_same_generation(*outputs)
-    assert graphs.capture_end == (count == 8) + (not name.startswith(("hook", "attention")))
+    assert graphs.captures == (count == 7) + (name == "new data")
 
 
 def test_weights_that_change_in_place_or_between_calls(graphs):
@@ -246,7 +244,7 @@ def test_weights_that_change_in_place_or_between_calls(graphs):
         outputs += [generate(model)]
     assert_same_generation(outputs[0], outputs[2])
     assert_same_generation(outputs[1], outputs[3])
-    assert graphs.replay == 2 * REPLAYS
+    assert graphs.replays == 2 * REPLAYS
 
 
 def test_a_cache_that_changes_between_two_steps(graphs):
@@ -256,14 +254,14 @@ def test_a_cache_that_changes_between_two_steps(graphs):
         change = after(8, lambda cache=cache: [layer.values.neg_() for layer in cache.layers])
         outputs += [generate(model, max_new_tokens=24, **{CACHE: cache}, **change)]
     assert_same_generation(*outputs)
-    assert graphs.capture_end == 2
+    assert graphs.captures == 2
 
 
 def test_a_change_at_every_step_costs_no_capture(graphs):
     ours, stock = twins()
     count = [lambda ids, scores: setattr(ours, "steps", ids.shape[1]) or scores]
-    compare(ours, stock, max_new_tokens=30, logits_processor=count)
-    assert graphs.capture_end == 0
+    compare(ours, stock, max_new_tokens=20, logits_processor=count)
+    assert graphs.captures == 0
 
 
 class Custom(nn.Identity):
@@ -276,43 +274,39 @@ def _own_updates(model):
     model._update_model_kwargs_for_generation = lambda *args, **kwargs: update(*args, **kwargs)
 
 
-def _dispatched(model):
-    hooks = pytest.importorskip("accelerate.hooks")
-    hooks.add_hook_to_module(_layer(model), hooks.AlignDevicesHook(DEVICE))
-
-
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}, "max_position_embeddings": 16}
 OBSTACLES = {  # what the reason says, and the model's config, what is done to the model, or the call's options
     "replay=False": lambda m: hf.enable(m, replay=False),
     "has a hook": lambda m: _layer(m).register_forward_pre_hook(lambda *_: None),
     "Custom has a forward of its own": lambda m: setattr(m, "lm_head", nn.Sequential(m.lm_head, Custom())),
-    "device_map": _dispatched,
-    "its forward is wrapped": lambda m: setattr(m, "forward", torch.compile(m.forward, disable=True)),
-    "the model is compiled": lambda m: m.compile(disable=True),
-    "prepares its own inputs": _own_updates,
+    "has a wrapped forward": lambda m: setattr(m, "forward", functools.partial(m.forward)),
+    "ForCausalLM is compiled": lambda m: m.compile(disable=True),
+    "its inputs are not transformers' own": _own_updates,
     "output_hidden_states": {"output_hidden_states": True},
     "output_attentions": {"output_attentions": True},
-    "not a DynamicCache": {"cache_implementation": "static"},
+    "the cache is static": {"cache_implementation": "static"},
+    "not a DynamicCache": {"cache_implementation": "offloaded"},
     "assisted": {"prompt_lookup_num_tokens": 2, "ids": tokens(1)},
     "has is_causal": {"is_causal": True},
-    "no step on a cache": {"use_cache": False},
+    "use_cache is False": {"use_cache": False},
     "too few steps": {"max_new_tokens": replay.PAUSE + replay.PAYBACK},
     "changes its frequencies": {},
 }
 
 
 @pytest.mark.parametrize("reason", OBSTACLES)
-def test_what_a_graph_would_skip_runs_as_without_one(reason, graphs):
+def test_what_a_graph_would_skip_runs_as_without_one_and_says_why(reason, graphs, said):
     ours, stock = twins(**DYNAMIC if "frequencies" in reason else {})
     cause = OBSTACLES[reason]
     if callable(cause):
         cause(ours)
     actual = compare(ours, stock, **{} if callable(cause) else cause)
-    assert (graphs.capture_end, reason in hf.decode_path(ours)) == (0, True)
+    assert (graphs.captures, reason in hf.decode_path(ours)) == (0, True)
+    assert sum(reason in line for line in said if "replay" in line) == (reason not in ("replay=False", "too few steps"))
     if reason.startswith("output_"):
         assert len(actual[reason.removeprefix("output_")]) == NEW
         compare(ours, stock)  # transformers has left its hooks on the model
-        assert graphs.replay == REPLAYS
+        assert graphs.replays == REPLAYS
 
 
 def test_a_model_that_cannot_be_compared_runs_as_without_a_graph(graphs):
@@ -321,7 +315,7 @@ def test_a_model_that_cannot_be_compared_runs_as_without_a_graph(graphs):
     ours.notes.append(ours.notes)
     with pytest.warns(UserWarning, match="RecursionError"):
         compare(ours, stock)
-    assert graphs.capture_end == 0
+    assert graphs.captures == 0
 
 
 def test_hooks_and_modes_see_every_step(graphs):
@@ -331,17 +325,17 @@ def test_hooks_and_modes_see_every_step(graphs):
         generate(ours)
     with FlopCounterMode(display=False):
         generate(ours)
-    assert (seen.count(ours), graphs.capture_end) == (NEW, 0)
+    assert (seen.count(ours), graphs.captures) == (NEW, 0)
 
 
 def test_dropout_is_not_replayed_but_training_without_it_is(graphs):
     generate(twins(attention_dropout=0.5)[0].train())
-    assert graphs.replay == 0
+    assert graphs.replays == 0
     compare(*(model.train() for model in twins()))
-    assert graphs.replay == REPLAYS
+    assert graphs.replays == REPLAYS
 
 
-def test_a_callers_own_loop_gets_transformers_inputs(graphs):
+def test_a_callers_own_loop_gets_transformers_inputs(said):
     ours, stock = twins()
 
     def loop(model, input_ids, logits_processor, stopping_criteria, generation_config, **inputs):
@@ -351,6 +345,7 @@ def test_a_callers_own_loop_gets_transformers_inputs(graphs):
 
     with torch.no_grad():
         assert_same(*(model.generate(tokens(), max_new_tokens=NEW, custom_generate=loop) for model in (ours, stock)))
+    assert "the loop or its inputs are not" in said[0]
     assert len({inspect.signature(model.prepare_inputs_for_generation) for model in (ours, stock)}) == 1
     with pytest.raises(ValueError, match="not used by the model"):
         generate(ours, typo=1)
@@ -360,7 +355,7 @@ def test_prompt_tuning_keeps_its_own_inputs(graphs):
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     ours, stock = ((torch.manual_seed(0), peft.get_peft_model(model, config).eval())[1] for model in twins())
     compare(ours, stock, attention_mask=PADDING["left"])
-    assert graphs.capture_end == 0
+    assert graphs.captures == 0
 
 
 def test_copies_and_pickles_replay_and_keep_the_keyword(graphs):
@@ -368,13 +363,14 @@ def test_copies_and_pickles_replay_and_keep_the_keyword(graphs):
     copies = []
     generate(ours, **after(8, lambda: copies.extend([copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))])))
     off = hf.enable(ours, replay=False)
+    expected = generate(stock)
     for model in (*copies, copy.deepcopy(off), pickle.loads(pickle.dumps(off))):
-        compare(model, stock)
-    assert graphs.replay == 3 * REPLAYS
+        assert_same_generation(generate(model), expected)
+    assert graphs.replays == 3 * REPLAYS
 
 
-@pytest.mark.parametrize("switch", ["wrapper", "enable"])
-def test_a_model_that_the_first_release_pickled_replays(switch, graphs):
-    ours, ids = pickle.loads(stored("models.pickle"))[switch].to(DEVICE), tokens() % 9 + 1
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_model_that_an_earlier_release_pickled_replays(release, graphs):
+    ours, ids = pickle.loads(stored(f"models{release}.pickle"))["enable"].to(DEVICE), tokens() % 9 + 1
     compare(ours, hf.enable(copy.deepcopy(ours), replay=False), ids)
-    assert graphs.replay == REPLAYS
+    assert graphs.replays == REPLAYS

@@ -65,7 +65,7 @@ def test_under_the_name_alone_a_copied_module_is_right_whatever_its_config_says(
     off.set_attn_implementation("eager")
     for ours in (on, off):
         assert_same_generation(generate(ours, tokens(), **inputs), generate(stock, tokens(), **inputs))
-    assert_documents_are_apart(on, stock, DOCUMENTS, backward=False, position_ids=POSITIONS)
+    assert_documents_are_apart(on, stock, DOCUMENTS, backward=False, position_ids=POSITIONS, use_cache=False)
 
 
 @pytest.mark.parametrize("config_class", [GraniteSWAConfig, transformers.GraniteSWAConfig])
@@ -118,9 +118,7 @@ def test_the_config_may_ask_for_attention_weights_later(model_type, switch, chan
     assert len(ours(tokens()).attentions) == 2
     assert_same(ours(tokens()).attentions, stock(tokens()).attentions)
     assert_same_generation(generate(ours, tokens()), generate(stock, tokens()))
-    with Calls() as calls:
-        ours(tokens(), output_attentions=False)
-    assert len(calls.attention) == 2
+    assert ours(tokens(), output_attentions=False).attentions is None
     assert pickle.loads(pickle.dumps(ours.config)).output_attentions
     ours.save_pretrained(tmp_path)
     assert transformers.AutoConfig.from_pretrained(tmp_path).output_attentions

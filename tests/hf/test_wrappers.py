@@ -26,7 +26,7 @@ from .tiny import (
 
 
 def is_enabled(model):
-    return model.config._attn_implementation == "granite_swa" and len(model.base_model._forward_pre_hooks) == 1
+    return model.config._attn_implementation == "granite_swa" and isinstance(model.base_model, hf.model.Enabled)
 
 
 def test_the_package_root_exports_the_wrappers():

@@ -1,1 +1,1 @@
-"""Other libraries that work with an enabled model."""
+"""PEFT, Liger and context parallelism."""

@@ -1,14 +1,16 @@
-"""Writes the files beside it: what a user of version 0.1.0 may have stored.
+"""Writes the files beside it: what a user of an earlier release may have stored.
 
-Run it with that version first on the path, under the oldest torch and transformers that it supports:
+Run it with that release first on the path, under the oldest torch and transformers that it supports:
 
     PYTHONPATH=CHECKOUT_OF_c41a3b6 python tests/hf/released/make.py
+    PYTHONPATH=CHECKOUT_OF_9c67dfe python tests/hf/released/make.py -2
 """
 
 import copy
 import io
 import lzma
 import pickle
+import sys
 from pathlib import Path
 
 import torch
@@ -16,6 +18,7 @@ import transformers
 
 from granite_swa_kernels import GraniteSWAConfig, GraniteSWAForCausalLM, hf
 
+SUFFIX = "".join(sys.argv[1:])
 SHAPE = {
     "vocab_size": 11,
     "hidden_size": 4,
@@ -47,7 +50,17 @@ class Program(torch.nn.Module):
 
 
 def write(name, data):
-    (Path(__file__).parent / f"{name}.xz").write_bytes(lzma.compress(data))
+    (Path(__file__).parent / f"{name.replace('.', SUFFIX + '.')}.xz").write_bytes(lzma.compress(data))
+
+
+def others(enabled):
+    """What the first release did not have."""
+    models = {name: copy.deepcopy(enabled) for name in ("base", "context_parallel", "switched_off", "no_replay")}
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    hf.enable(hf.context_parallel(models["context_parallel"]))
+    models["switched_off"].set_attn_implementation("eager")
+    hf.enable(models["no_replay"], replay=False)
+    return models | {"base": models["base"].model}
 
 
 @torch.no_grad()
@@ -65,9 +78,10 @@ def main():
         options = {"cache_implementation": kind, **({"max_cache_len": 16} if kind == "static" else {})}
         output = copy.deepcopy(wrapper).generate(ids, max_new_tokens=3, return_dict_in_generate=True, **options)
         caches[kind] = output.sequences, output.past_key_values
-    write("models.pickle", pickle.dumps({"wrapper": wrapper, "enable": enabled}))
+    write("models.pickle", pickle.dumps({"wrapper": wrapper, "enable": enabled, **(others(enabled) if SUFFIX else {})}))
     write("caches.pickle", pickle.dumps(caches))
-    write("weights.pickle", pickle.dumps((SHAPE, wrapper.state_dict())))
+    if not SUFFIX:  # the seed gives both releases the same
+        write("weights.pickle", pickle.dumps((SHAPE, wrapper.state_dict())))
 
     program = torch.export.export(Program(wrapper), (ids, torch.arange(9)[None] > 1, torch.arange(9)[None] % 5))
     for module in program.graph_module.modules():

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ..attention.mask import Mask
+from ..cache import InPlaceLayer, Slots
+from ..compat import CACHE
 from . import fused_step
-from .cache import InPlaceLayer, Slots
-from .compat import CACHE
-from .mask import Mask
 
 # The slots that a step reserves for each sequence, and for all. When they run out, it is captured again.
 ROOM, BATCH_ROOM = 1024, 8192
@@ -57,11 +57,12 @@ class Step:
         # The kernels show the tokens past a mask's end.
         mask = None if mask is None or mask.all() else mask.to(keys.device, torch.bool, copy=True)
         windows = {"full_attention": None, "sliding_attention": model.base_model.config.sliding_window}
-        self._masks = {kind: Mask.of_a_decode_step(window, mask) for kind, window in windows.items()}
+        # They need no offsets: a cache that is appended to in place knows its own.
+        self._masks = {kind: Mask(1, True, window, 0, 0, 0, mask, first=False) for kind, window in windows.items()}
 
     def fits(self, cache: Any) -> bool:
         """Whatever changes a layer, but for a new order of beams, replaces its `_slots`."""
-        if cache is not self._cache or self.room < 1 or len(cache.layers) != len(self._slots):
+        if cache is not self._cache or len(cache.layers) != len(self._slots):
             return False
         return all(getattr(layer, "_slots", None) is slots for layer, slots in zip(cache.layers, self._slots))  # noqa: B905
 

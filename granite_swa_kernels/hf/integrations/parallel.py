@@ -1,4 +1,4 @@
-"""`context_parallel`: one hook hands each rank its tokens of the batch, and another puts the loss together."""
+"""`context_parallel`: the model's call hands each rank its tokens of the batch, and puts the loss together."""
 
 import inspect
 from functools import partial
@@ -10,17 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from ..distributed import Sharding, context_parallel_attention
-from ..distributed.agreement import agreement, checked_group, checksum
-from .compat import CACHES
-from .layer import NAME, PARALLEL_NAME, scoring
-from .models import Model, enable
-from .packing import documents_from, find_documents
+from ...distributed import Sharding, context_parallel_attention
+from ...distributed.agreement import agreement, checked_group, checksum
+from ..attention.functions import INVARIANT, scoring
+from ..attention.packing import find_before_masks
+from ..compat import given_cache
+from ..configs import FUSED_TYPES, NAME, PARALLEL_NAME
+from ..mixins import Mixin, mix
+from ..model import Model, enable, outermost
 
-# Attention is the only place where these models mix tokens, and they pass it their window.
-MODEL_TYPES = ("granite_swa", "granitemoe_swa", "gpt_oss")
-# The keyword under which the layers get `context_parallel_attention`, bound to this forward's sharding.
-_SHARD = "granite_swa_shard"
+# The keywords under which the layers get `context_parallel_attention` for this forward's sharding, and its key mask.
+_SHARD, _KEY_MASK = "granite_swa_shard", "granite_swa_key_mask"
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "labels", "shift_labels")
 _SIZES = ("layer_types", "sliding_window", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 _DOCUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k")
@@ -40,15 +40,13 @@ def context_parallel(model: Model, group: dist.ProcessGroup | None = None, *, ba
     group = checked_group(group)
     if not isinstance(balanced, bool):
         raise TypeError(f"balanced must be True or False, got {balanced!r}")
-    parts = list(model.modules()) if isinstance(model, nn.Module) else []
-    inner = next((part for part in parts if isinstance(part, PreTrainedModel)), None)
-    if inner is None:
-        raise TypeError(f"context_parallel needs a transformers model, got {type(model).__name__}")
-    if inner.config.model_type not in MODEL_TYPES or not (
+    inner, parts = outermost(model, "context_parallel"), list(model.modules())
+    # Attention is the only place where these models mix tokens, and they pass it their window.
+    if inner.config.model_type not in FUSED_TYPES or not (
         inner.base_model is inner or isinstance(inner, GenerationMixin)
     ):
         raise NotImplementedError(
-            f"context_parallel supports the base and causal language models of {', '.join(MODEL_TYPES)}, "
+            f"context_parallel supports the base and causal language models of {', '.join(FUSED_TYPES)}, "
             f"not {type(inner).__name__}"
         )
     for rope in {part.rope_type for part in parts if hasattr(part, "rope_type")} & {"dynamic", "longrope"}:
@@ -58,13 +56,15 @@ def context_parallel(model: Model, group: dist.ProcessGroup | None = None, *, ba
             raise NotImplementedError(
                 "context_parallel does not support prompt learning or activated LoRA, which need the whole sequence"
             )
+    if getattr(inner, INVARIANT, False):
+        raise NotImplementedError("context_parallel does not support batch_invariant: its ranks sum in another order")
 
     enable(model)
     inner.set_attn_implementation(PARALLEL_NAME)
     for part in parts:
-        if earlier := vars(part).pop("_context_parallel", None):
-            earlier.remove()
-    vars(model)["_context_parallel"] = _Hooks(model, inner, group, balanced)
+        vars(part).pop("_context_parallel", None)
+    mix(model, _ContextParallel)
+    vars(model)["_context_parallel"] = _Ranks(model, inner, group, balanced)
     return model
 
 
@@ -76,36 +76,39 @@ def parallel_attention_forward(
             "under context parallelism, call the module that was given to context_parallel, not its forward or a part"
         )
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    sinks, scale, softcap = scoring(options)
-    window, dropout_p = options["sliding_window"], options.get("dropout", 0.0)
-    return options[_SHARD](q, k, v, sinks, window=window, scale=scale, dropout_p=dropout_p, softcap=softcap), None
+    sinks, shared = scoring(options, options["sliding_window"], False)
+    del shared["batch_invariant"]
+    dropout_p, key_mask = options.get("dropout", 0.0), options[_KEY_MASK]
+    return options[_SHARD](q, k, v, sinks, dropout_p=dropout_p, key_mask=key_mask, **shared), None
 
 
-class _Hooks:
-    """They do nothing while the model has another attention implementation."""
+class _ContextParallel(Mixin, name="context_parallel"):
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        ranks = vars(self).get("_context_parallel")
+        if ranks is None or not ranks.are_on():
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        local = ranks.split(self, args, kwargs)
+        return ranks.with_whole_loss(local, super().__call__(**local))  # type: ignore[misc]
 
+    def __getstate__(self: Any) -> Any:
+        """A group cannot be copied, and a model that was switched off needs none."""
+        state, ranks = super().__getstate__(), vars(self).get("_context_parallel")  # type: ignore[misc]
+        dropped = () if ranks is not None and ranks.are_on() else ("_context_parallel", "sharding")
+        return {name: x for name, x in state.items() if name not in dropped}
+
+
+class _Ranks:
     def __init__(self, model: nn.Module, inner: PreTrainedModel, group: dist.ProcessGroup, balanced: bool) -> None:
         self.inner, self.group, self.balanced = inner, group, balanced
         forward = inspect.signature(model.forward).parameters
         passes_on = any(x.kind is x.VAR_POSITIONAL for x in forward.values())  # as DDP does
         self.positional = list(inspect.signature(inner.forward).parameters if passes_on else forward)
-        self.handles = (
-            model.register_forward_pre_hook(self.before, with_kwargs=True),
-            model.register_forward_hook(self.after, with_kwargs=True),
-        )
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A group cannot be copied, and a model that was switched off needs none."""
-        return vars(self) if self.inner.config._attn_implementation == PARALLEL_NAME else vars(self) | {"group": None}
-
-    def remove(self) -> None:
-        for handle in self.handles:
-            handle.remove()
+    def are_on(self) -> bool:
+        return bool(self.inner.config._attn_implementation == PARALLEL_NAME)
 
     @torch.compiler.disable
-    def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.inner.config._attn_implementation != PARALLEL_NAME:
-            return None
+    def split(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         with agreement(self.group) as claims:
             given = dict(zip(self.positional, args, strict=False), **kwargs)
             given = {name: x for name, x in given.items() if x is not None}
@@ -117,15 +120,13 @@ class _Hooks:
             local = self._shard(given, sharding)
         vars(model)["sharding"] = sharding
         # The ranks have now compared their batches, so no layer has to wait for the device.
-        attend = partial(
-            context_parallel_attention, group=self.group, sharding=sharding, key_mask=key_mask, check=False
-        )
-        return (), local | {"use_cache": False, _SHARD: attend}
+        attend = partial(context_parallel_attention, group=self.group, sharding=sharding, check=False)
+        return local | {"use_cache": False, _SHARD: attend, _KEY_MASK: key_mask}
 
     @torch.compiler.disable
-    def after(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-        if _SHARD not in kwargs or "labels" not in kwargs or self.inner.base_model is self.inner:
-            return None
+    def with_whole_loss(self, local: dict[str, Any], output: Any) -> Any:
+        if "labels" not in local or self.inner.base_model is self.inner:
+            return output
         share = output[0]
         whole = share.detach() / self.group.size()
         dist.all_reduce(whole, group=self.group)
@@ -150,7 +151,7 @@ class _Hooks:
             return given.get(name, getattr(self.inner.config, name, default))
 
         kept = given.get("logits_to_keep", 0)
-        if given.keys() & CACHES or given.get("use_cache") or isinstance(kept, Tensor) or kept:
+        if given_cache(given) is not None or given.get("use_cache") or isinstance(kept, Tensor) or kept:
             raise NotImplementedError(
                 "context parallelism has no cache and no logits_to_keep. "
                 f'To generate, first switch it off with model.set_attn_implementation("{NAME}")'
@@ -168,7 +169,10 @@ class _Hooks:
                 got = type(given[name]).__name__ if shape is None else list(shape)
                 raise ValueError(f"under context parallelism {name} must have shape {[batch, tokens]}, got {got}")
 
-        documents = self._documents(batch, tokens, given)
+        cu_q, cu_k = (given.get(name) for name in _DOCUMENTS)
+        if cu_q is not None and cu_k is not None and cu_q.tolist() != cu_k.tolist():
+            raise ValueError("under context parallelism cu_seq_lens_q and cu_seq_lens_k must be equal")
+        documents = find_before_masks(self.inner.base_model, batch, tokens, given).documents
         total, ranks = tokens if documents is None else batch * tokens, self.group.size()
         if total < ranks:
             raise ValueError(f"context parallelism needs a token for each of its {ranks} ranks, got {total}")
@@ -189,19 +193,6 @@ class _Hooks:
             count = given.get("num_items_in_batch", (labels != ignored).sum())
             local["num_items_in_batch"] = count / self.group.size()
         return local | {name: sharding.select(local[name], self.group.rank()) for name in _PER_TOKEN if name in local}
-
-    def _documents(self, batch: int, tokens: int, given: dict[str, Any]) -> Tensor | None:
-        """Those that the model finds in one process."""
-        cu_q, cu_k = (given.get(name) for name in _DOCUMENTS)
-        if cu_q is not None and cu_k is not None and cu_q.tolist() != cu_k.tolist():
-            raise ValueError("under context parallelism cu_seq_lens_q and cu_seq_lens_k must be equal")
-        # The rule depends on whether transformers would have made a cache.
-        base = self.inner.base_model
-        checkpointing = base.gradient_checkpointing and base.training
-        cached = given.get("use_cache", self.inner.config.use_cache and not checkpointing)
-        if cu_q is None and not cached and "attention_mask" not in given and "position_ids" in given:
-            return documents_from(given["position_ids"].expand(batch, tokens).diff() != 1)
-        return find_documents(batch, tokens, given.get("attention_mask"), given)
 
 
 def _inputs(given: dict[str, Any]) -> Tensor:

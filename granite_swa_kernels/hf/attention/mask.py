@@ -11,10 +11,11 @@ from transformers import PreTrainedConfig
 from transformers.masking_utils import prepare_padding_mask
 from transformers.utils.import_utils import is_tracing
 
-from ..backends import registry
-from .caller import forward_call
-from .offloading import offloaded
-from .packing import DOCUMENTS, documents_from, find_documents, require
+from ...backends import registry, switches
+from ...ops.documents import documents_at, require
+from ..configs import FUSED_TYPES, OwnConfig
+from ..notices import say_once
+from .packing import FOUND, find_documents
 
 # Words in `config.layer_types` that name layers whose keys are chosen by content, not by position.
 _SELECTED_KEYS = {"compressed": "compressed keys", "sparse": "top-k key indices", "indexed": "top-k key indices"}
@@ -37,21 +38,15 @@ class Mask:
     kv_offset: int | Tensor  # tokens that have left the cache
     token_mask: Tensor | None  # [B, T], from the first token of the text
     first: bool | Tensor  # whether the queries are all the tokens so far
-    weights: bool  # whether the call, or else the config, asks for the attention weights
-    fallback: bool  # whether the eager backend runs on a GPU, where it reads lengths and offsets on the host
-    offloaded: Any  # the cache, if it is offloaded
+    weights: bool = False  # whether the config asks for the attention weights
+    fallback: bool = False  # whether our eager backend runs on a GPU, where it reads lengths and offsets on the host
+    starts: Tensor | None = None  # [B, S - 1], where documents begin, if transformers has found that they are packed
     # Lists, so that the copies from `to` share them.
-    found: list[Tensor | None] = field(default_factory=list)  # the documents, if known when the mask was built
-    found_late: list[Any] = field(default_factory=list)  # if not: the layer that searched, its positions, its result
+    found: list[Any] = field(default_factory=list)  # the layer that searched for documents, its positions, its result
     angles: list[Any] = field(default_factory=list)  # where the fused modules keep their RoPE tables
 
     # transformers converts 2D masks, and hands any other back to the mask function.
     ndim: ClassVar[int] = 4
-
-    @classmethod
-    def of_a_decode_step(cls, window: int | None, token_mask: Tensor | None) -> "Mask":
-        """For any length of a cache that is appended to in place, which knows its own offsets."""
-        return cls(1, True, window, 0, 0, 0, token_mask, first=False, weights=False, fallback=False, offloaded=None)
 
     @property
     def key_mask(self) -> Tensor | None:
@@ -71,7 +66,7 @@ class Mask:
         return replace(self, **moved)
 
     def __radd__(self, scores: Tensor) -> Tensor:
-        """For eager attention, which under the name alone a module with a copied config may still run."""
+        """For transformers' eager attention, which under the name alone a module with a copied config may run."""
         visible = self.dense(len(scores), self.documents(len(scores), {}), scores.device)
         return scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
 
@@ -85,17 +80,28 @@ class Mask:
                 return given
         elif self.first is False:
             return None
-        if found := self.found or options.get(DOCUMENTS):
-            return found[0] if given is None else given
+        early = options.get(FOUND)
+        if early is not None and (early.documents is None or not early.at_jumps or self.starts is not None):
+            return early.documents  # type: ignore[no-any-return]
         # A mask that was built beforehand may serve many forwards. A new one begins when the same layer asks again.
-        late, positions = self.found_late, options.get("position_ids")
-        if late and late[0] != id(module) and late[1] is positions:
-            return late[2]  # type: ignore[no-any-return]
-        real = None if (key_mask := self.key_mask) is None else key_mask[:, : self.tokens]
-        documents = find_documents(batch, self.tokens, real, options, self.first)
+        found, positions = self.found, options.get("position_ids")
+        if found and found[0] != id(module) and found[1] is positions:
+            return found[2]  # type: ignore[no-any-return]
+        if self.starts is not None and given is None:
+            documents = documents_at(self.starts)
+        else:
+            real = None if (key_mask := self.key_mask) is None else key_mask[:, : self.tokens]
+            documents = find_documents(batch, self.tokens, real, options, self.first)
         if module is not None and not torch.compiler.is_compiling():  # a checkpointed layer may change nothing there
-            late[:] = id(module), positions, documents
+            found[:] = id(module), positions, documents
         return documents
+
+    def from_first_token(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, "Mask"]:
+        """With zeros for the tokens that have left a window's cache, so that each key has its place in the text."""
+        if isinstance(left := self.kv_offset, Tensor):
+            raise NotImplementedError("batch_invariant takes at most 16 tokens at once on a compiled static cache")
+        k, v = (F.pad(x, (0, 0, 0, 0, left, 0)) if left else x for x in (k, v))
+        return k, v, replace(self, q_offset=self.q_offset + left, kv_length=self.kv_length + left, kv_offset=0)
 
     def ending_at_queries(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """k, v and the key mask, moved so that the last query sits at the last slot. That needs no offset."""
@@ -165,34 +171,16 @@ def build_mask(
         elif q_offset == 0:
             first = True
 
-    cache, arguments = forward_call()
-    known = arguments or {}
-    # The subtraction also copies a tensor offset, which the cache advances in place before attention runs.
-    keys = q_offset - kv_offset, kv_length, kv_offset, token_mask
-    weights = bool(known.get("output_attentions", config.output_attentions))
-    setting = weights, takes_fallback(device, dtype), offloaded(cache)
-    mask = Mask(q_length, causal, window, *keys, first, *setting)
-    if first is False:
-        return mask
-
     # transformers withdraws its permission to skip the mask when it folds documents into `mask_function`.
     plain = allow_is_causal_skip if causal else allow_is_bidirectional_skip
-    folded = not plain and cache is None and token_mask is None and q_length > 1
-    given, positions = known.get("cu_seq_lens_q") is not None, known.get("position_ids")
-    if known.get("block_sequence_ids") is not None:
-        raise NotImplementedError(_OVERLAY)
-    # The search is made now if it can be, so that no layer has to read from the device.
-    if window == 1 and not given:  # no token sees another
-        mask.found.append(None)
-    elif folded and not given and not (known and is_tracing(positions)):
-        mask.found.append(documents_from(_document_starts(mask_function, batch_size, q_length, causal, device)))
-    elif known:
-        mask.found = known.get(DOCUMENTS, mask.found)
-        if not mask.found and folded and not given and positions is not None:  # a trace folds them in, packed or not
-            mask.found.append(documents_from(positions.expand(batch_size, -1).diff() != 1))
-        elif not mask.found:
-            mask.found.append(mask.documents(batch_size, known))
-    return mask
+    folded = not plain and first is True and token_mask is None and 1 < q_length == kv_length
+    starts = _document_starts(mask_function, batch_size, q_length, causal, device) if folded else None
+    decodes_on_gpu = q_length == 1 and device.type == "cuda"
+    if decodes_on_gpu and not isinstance(config, OwnConfig) and config.model_type in FUSED_TYPES:
+        say_once("decoding is neither fused nor replayed under attn_implementation alone. Call enable(model) for that.")
+    # The subtraction also copies a tensor offset, which the cache advances in place before attention runs.
+    keys = q_offset - kv_offset, kv_length, kv_offset, token_mask
+    return Mask(q_length, causal, window, *keys, first, config.output_attentions, takes_fallback(device, dtype), starts)
 
 
 @torch.compiler.assume_constant_result
@@ -200,7 +188,10 @@ def takes_fallback(device: torch.device, dtype: torch.dtype | None) -> bool:
     if device.type != "cuda":
         return device.type != "cpu"
     with torch.cuda.device(device):
-        return dtype == torch.float64 or registry.unavailable("triton") is not None
+        cause = "they take no float64" if dtype == torch.float64 else registry.unavailable("triton")
+    if cause is not None:
+        say_once(f"attention runs without the kernels: {cause}.")
+    return cause is not None or "triton" in switches.disabled()
 
 
 def _padded(mask: Tensor | None, kv_length: int, kv_offset: int | Tensor, config: PreTrainedConfig) -> Tensor | None:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from ..patches import global_hooks
+
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _PLAIN = frozenset({type(None), bool, int, float, str, tuple})
 # Of what every module has, these change a forward.
@@ -26,30 +28,22 @@ class _SameTensor:
 class Snapshot:
     """Copies of the attributes of all modules and their configs, which one `==` compares."""
 
-    def __init__(self, model: nn.Module, modules: list[nn.Module]) -> None:
-        self._model, self._modules = model, [module for module in modules if module is not model]
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules, self._surroundings = modules, _surroundings()
         self._configs: dict[int, Any] = {}
-        self._attributes = list(map(vars, self._modules))
+        self._attributes = list(map(vars, modules))
         self._copies = list(map(self._copy_attributes, self._attributes))
-        self._rest_copy = self._copy(self._rest())
         configs = [vars(x) for x in self._configs.values()]
         self._attributes += configs
         self._copies += map(self._copy, configs)
-        self._classes = list(map(type, self._modules))
+        self._classes = list(map(type, modules))
 
     def changed(self) -> bool:
         try:
-            same = self._copies == self._attributes and self._rest_copy == self._rest()
+            same = self._copies == self._attributes and self._surroundings == _surroundings()
         except (RuntimeError, ValueError):  # an array has taken a number's place
             return True
         return not same or self._classes != list(map(type, self._modules))
-
-    def _rest(self) -> list[Any]:
-        """`loop.py` sets that one attribute, in any thread."""
-        own = {**vars(self._model), "_compiled_call_impl": None}
-        hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-        modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
-        return [own, type(self._model), *hooks, modes, torch._C._is_any_autocast_enabled()]
 
     def _copy_attributes(self, attributes: dict[str, Any]) -> dict[str, Any]:
         copy = attributes.copy()
@@ -69,3 +63,8 @@ class Snapshot:
         if isinstance(x, PreTrainedConfig):
             self._configs[id(x)] = x
         return x
+
+
+def _surroundings() -> tuple[Any, ...]:
+    modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
+    return global_hooks(), modes, torch._C._is_any_autocast_enabled()

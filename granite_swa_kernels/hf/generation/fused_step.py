@@ -7,18 +7,25 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.granite_swa import modeling_granite_swa as stock
 
-from ..backends.problem import ProjectionProblem
-from ..ops.projection import project
-from . import modules
-from .layer import append_and_attend
-from .mask import Mask
+from ...backends.problem import ProjectionProblem
+from ...ops.projection import project
+from ..attention.functions import INVARIANT, append_and_attend
+from ..attention.mask import Mask
+from ..attention.modules import FusedAttention, FusedLayer, FusedNorm
+from ..mixins import mixed
+from ..patches import Originals
+
+_BLOCKS = (stock.GraniteSWAForCausalLM, stock.GraniteSWAModel, stock.GraniteSWADecoderLayer, stock.GraniteSWAMLP)
+MIRRORED = Originals(*((x, "forward") for x in (*_BLOCKS, stock.GraniteSWARMSNorm, nn.Linear, nn.SiLU, SiLUActivation)))
 
 
 def serves(model: Any) -> bool:
-    """Whether the modules are the stock ones, with plain 16-bit weights. `obstacles.py` looks for hooks and patches."""
+    """Whether the modules are the stock ones, with plain 16-bit weights. `obstacles.py` looks for hooks."""
     if not isinstance(model, stock.GraniteSWAForCausalLM) or torch._C._is_any_autocast_enabled():
         return False
-    body, dtype = model.model, model.dtype
+    if getattr(model, INVARIANT, False) or not MIRRORED.intact():
+        return False
+    body, dtype, norm = model.model, model.dtype, mixed(stock.GraniteSWARMSNorm, FusedNorm)
 
     def plain(parent: Any, kind: Any, *names: str) -> bool:
         for name in names:
@@ -33,14 +40,14 @@ def serves(model: Any) -> bool:
         dtype in (torch.bfloat16, torch.float16)
         and isinstance(body, stock.GraniteSWAModel)
         and plain(body, nn.Embedding, "embed_tokens")
-        and plain(body, modules.GraniteSWARMSNorm, "norm")
+        and plain(body, norm, "norm")
         and plain(model, nn.Linear, "lm_head")
         and all(
-            type(layer) is modules.GraniteSWADecoderLayer
-            and type(layer.self_attn) is modules.GraniteSWAAttention
+            isinstance(layer, FusedLayer)
+            and type(layer.self_attn) is mixed(stock.GraniteSWAAttention, FusedAttention)
             and isinstance(layer.mlp, stock.GraniteSWAMLP)
             and type(layer.mlp.act_fn) in (nn.SiLU, SiLUActivation)
-            and plain(layer, modules.GraniteSWARMSNorm, "input_layernorm", "post_attention_layernorm")
+            and plain(layer, norm, "input_layernorm", "post_attention_layernorm")
             and plain(layer.self_attn, nn.Linear, "q_proj", "k_proj", "v_proj", "o_proj")
             and plain(layer.mlp, nn.Linear, "gate_proj", "up_proj", "down_proj")
             for layer in body.layers

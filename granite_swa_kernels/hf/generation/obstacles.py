@@ -3,30 +3,31 @@
 So only code that is known to do nothing else may run in one.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._device import DeviceContext
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.integrations import moe
 
-from .cache import GrowingLayer, RingLayer
-from .compat import CACHE
-from .layer import NAME
-from .mask import takes_fallback
+from .. import patches
+from ..attention.mask import takes_fallback
+from ..attention.modules import appends_in_place
+from ..cache import GrowingLayer, RingLayer
+from ..compat import CACHE
+from ..configs import NAME
+from ..mixins import Mixin
 
 _KNOWN_CODE = (
     *(f"torch.{name}" for name in ("nn.modules.", "utils._contextlib")),
     *(f"transformers.{name}" for name in ("models.", "activations", "utils.", "modeling_", "integrations.moe")),
     *(f"peft.{name}" for name in ("tuners.lora.layer", "tuners.lora.dora", "utils.other")),
-    f"{__package__}.",
+    "granite_swa_kernels.hf.",
+    "kernels.",  # its decorator of attention's forward
 )
-# These do nothing in such a step. transformers leaves the first on a model that was ever asked for hidden states.
-_IDLE_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils", f"{__package__}.models")
 _KNOWN_INPUTS = {CACHE, "attention_mask", "position_ids", "inputs_embeds"}
 _KNOWN_OPTIONS = {"use_cache", "logits_to_keep", "next_sequence_length"}
 _CACHE_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer, GrowingLayer, RingLayer}
@@ -37,9 +38,7 @@ MOST_COPIED = 2**30
 
 
 def of_device(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
-    if device.type != "cuda":
-        yield "the model is not on a GPU"
-    elif takes_fallback(device, dtype):
+    if takes_fallback(device, dtype):
         yield "the kernels do not serve this GPU or dtype"
     elif torch.cuda.get_allocator_backend() != "native":
         yield "the CUDA allocator is not torch's own"
@@ -48,11 +47,6 @@ def of_device(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
 
 
 def of_call(model: Any, inputs: dict[str, Any]) -> Iterator[str]:
-    """With transformers' own methods, each step has one more position and one more 1 in the mask, and nothing else."""
-    stock = GenerationMixin._update_model_kwargs_for_generation, GenerationMixin.prepare_inputs_for_generation
-    update = getattr(model._update_model_kwargs_for_generation, "__func__", None)
-    if (update, type(model).prepare_inputs_for_generation) != stock:
-        yield "the model prepares its own inputs"
     if model.config._attn_implementation != NAME or not getattr(model.config, "is_causal", True):
         yield f"the attention is not causal {NAME}"
     for name in _OUTPUTS:
@@ -69,26 +63,29 @@ def of_call(model: Any, inputs: dict[str, Any]) -> Iterator[str]:
     modes = torch.overrides._get_current_function_mode_stack()
     if torch._C._len_torch_dispatch_stack() or any(type(mode) is not DeviceContext for mode in modes):
         yield "a torch mode is watching"
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+    if patches.global_hooks():
         yield "there is a global hook"
 
 
 def of_modules(modules: list[Any], device: torch.device, batch: int) -> Iterator[str]:
     kinds: set[Any] = {*map(type, modules)}
     for kind in kinds:
-        if not (_is_known(kind.forward) and _is_known(kind.__call__)):
+        if not (_is_known(kind, "forward") and _is_known(kind, "__call__")):
             yield f"{kind.__name__} has a forward of its own"
+        if not appends_in_place(kind):
+            yield f"{kind.__name__} is a subclass, or its RoPE or its attention function is patched"
     for module in modules:
         if reason := _of_module(module, vars(module), device, batch):
             yield f"a {type(module).__name__} {reason}"
 
 
 def _of_module(module: Any, own: dict[str, Any], device: torch.device, batch: int) -> str | None:
-    if "forward" in own or "__call__" in own or (own.get("_compiled_call_impl") and not hasattr(module, "generate")):
-        return "is compiled, or its forward is wrapped, as by device_map"
-    for hooks in (own["_forward_hooks"], own["_forward_pre_hooks"]):
-        if hooks and any(getattr(hook, "__module__", None) not in _IDLE_HOOKS for hook in hooks.values()):
-            return "has a hook"
+    if "__call__" in own or own.get("_compiled_call_impl"):
+        return "is compiled"
+    if "forward" in own and patches.forward_is_replaced(module):
+        return "has a wrapped forward, as from a device_map over several devices or accelerate's mixed precision"
+    if (own["_forward_hooks"] or own["_forward_pre_hooks"]) and patches.is_hooked(module):
+        return "has a hook"
     for tensors in (own["_parameters"], own["_buffers"]):
         for x in tensors.values():
             if x is not None and (type(x) not in (nn.Parameter, Tensor) or x.device != device):
@@ -111,16 +108,17 @@ def _of_experts(experts: Any, device: torch.device, batch: int) -> str | None:
     if name == "batched_mm":
         copied = batch * chosen * sum(x.nbytes for x in experts.parameters()) // experts.num_experts
         return "copies too many experts" if copied > MOST_COPIED else None
-    grouped = name == "grouped_mm" and device.type == "cuda" and experts.down_proj.dtype == torch.bfloat16
+    grouped = name == "grouped_mm" and experts.down_proj.dtype == torch.bfloat16
     if grouped and torch.cuda.get_device_capability(device)[0] in (9, 10):
         return None
     return "reads its routing from the device"
 
 
-@functools.lru_cache(maxsize=256)
-def _is_known(function: Any) -> bool:
-    """`functools.wraps` copies a function's `__module__`, but not its globals."""
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return bool(home.startswith(_KNOWN_CODE)) and (
-        not hasattr(function, "__wrapped__") or _is_known(function.__wrapped__)
-    )
+def _is_known(kind: type, method: str) -> bool:
+    """A mixin's method may run its parent's, so that one counts too."""
+    for owner in (x for x in kind.__mro__ if method in vars(x)):
+        if not all(home.startswith(_KNOWN_CODE) for home in patches.homes(vars(owner)[method])):
+            return False
+        if not issubclass(owner, Mixin):
+            break
+    return True

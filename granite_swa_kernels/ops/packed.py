@@ -13,34 +13,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry, register_flop_formula
 
-from ..api import _reach
 from ..backends.problem import Gradients, empty_results
-from ..ops import attention as ops
-from ..ops.arguments import Attention, AttentionBackward
-from ..ops.op import library
-from .mask import Mask
+from . import attention as ops
+from .arguments import Attention, AttentionBackward
+from .op import library
 
 _OPTIONS = Attention._fields.index("q_offset")  # the fields before it are tensors
 
 
-def attention_in_documents(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    documents: tuple[Tensor, Tensor],
-    mask: Mask,
-    scale: float | None,
-    dropout_p: float,
-    softcap: float | None,
-) -> Tensor:
-    if torch.is_autocast_enabled(q.device.type):
-        q, k, v = ops.autocast_inputs((q, k, v))
-    offsets, offset = (mask.q_offset, None) if isinstance(mask.q_offset, Tensor) else (None, mask.q_offset)
-    seed = torch.randint(2**62, (), device=q.device) if dropout_p else None
-    options = offset, *_reach(mask.window, mask.causal), scale, dropout_p, softcap, "auto"
-    op = _UNCAPTURED if mask.fallback else _CAPTURED
-    out: Tensor = op(q, k, v, sinks, mask.key_mask, offsets, *documents, seed, *options)[0]
+def attention_in_documents(a: Attention, reads_on_host: bool) -> Tensor:
+    """`reads_on_host` says that the eager backend will run, which keeps the op out of Inductor's CUDA graphs."""
+    if torch.is_autocast_enabled(a.q.device.type):
+        a = Attention(*ops.autocast_inputs(a[:3]), *a[3:])  # type: ignore[arg-type]
+    a = a._replace(training=torch.is_grad_enabled() and a.q.requires_grad)
+    out: Tensor = (_UNCAPTURED if reads_on_host else _CAPTURED)(*a)[0]
     return out
 
 
@@ -109,5 +95,4 @@ def _define_both(name: str, *tags: torch.Tag) -> Any:
 
 
 _CAPTURED = _define_both("_attention_in_documents")
-# The eager backend reads `cu_seqlens` on the host, so Inductor must leave it out of its CUDA graphs.
 _UNCAPTURED = _define_both("_attention_in_documents_uncaptured", torch.Tag.cudagraph_unsafe)

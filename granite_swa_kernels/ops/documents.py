@@ -1,21 +1,17 @@
-"""Finds the documents of a packed batch, as `cu_seqlens` over its rows laid end to end.
+"""`torch.ops.granite_swa._find_documents`: the documents of a packed batch, as `cu_seqlens` over its rows end to end.
 
 The number of documents is a shape, so finding it reads from the device. A compiled graph holds the search as one op,
 whose result has a size that only the run knows. A CUDA graph that is being captured cannot read, so there the number is
 bounded instead, and what would have been an exception is an assertion on the device.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._library.fake_impl import allocate_size
-from transformers.utils.import_utils import is_tracing
 
-# The keyword under which an enabled model hands its masks and layers one list, for the result of the first search.
-DOCUMENTS = "granite_swa_documents"
 # A capture has room for each row, these many more documents, and one for every so many tokens. Unused room costs time.
 SPARE_DOCUMENTS = 64
 TOKENS_PER_DOCUMENT = 64
@@ -25,44 +21,37 @@ _AMBIGUOUS = (
 )
 
 
+def documents_at(starts: Tensor) -> Tensor | None:
+    """`starts` [B, S - 1] marks the tokens after a row's first that begin a document.
+
+    For one document in each row the result is None, or in a graph a tensor with no entries.
+    """
+    return (_search_op if in_graph(starts) else _search)(starts, None, None, None)
+
+
+def documents_by_position(positions: Tensor, real: Tensor | None, first: Tensor | None) -> Tensor | None:
+    """The same, from positions [B, S] that restart. `real` is False at padding, and a False `first` finds nothing."""
+    return (_search_op if in_graph(positions) else _search)(None, positions, real, first)
+
+
+def is_traced(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor
+
+
+def in_graph(x: Tensor) -> bool:
+    return is_traced(x) or _capturing(x)
+
+
 def require(condition: Tensor, message: str) -> None:
     """Inductor pastes `message` into C++ unescaped, so it must hold no double quote."""
-    if is_tracing(condition):
+    if in_graph(condition):
         torch._assert_async(condition, message)
     elif not condition:
         raise ValueError(message)
 
 
-def find_documents(
-    batch: int, tokens: int, real: Tensor | None, options: Mapping[str, Any], first: bool | Tensor = True
-) -> Tensor | None:
-    """The documents that a forward's `cu_seq_lens_q` or `position_ids` describe.
-
-    For one in each row it returns None, or in a graph a tensor with no entries. `real` [B, S] is False at padding.
-    `first` is a tensor where only the device knows whether the cache is empty.
-    """
-    given: Tensor | None = options.get("cu_seq_lens_q")
-    if given is not None:
-        if real is not None:
-            require(real.all(), "granite_swa: cu_seq_lens_q cannot be combined with an attention_mask that has padding")
-        return given
-    positions = options.get("position_ids")
-    if positions is None or positions.shape not in ((1, tokens), (batch, tokens)) or tokens == 1:
-        return None
-    real = None if real is None else real.to(positions.device, torch.bool)
-    search = _search_op if is_tracing(positions) else _search
-    return search(None, positions.expand(batch, tokens), real, first if isinstance(first, Tensor) else None)
-
-
-def documents_from(starts: Tensor) -> Tensor | None:
-    """The same, from `starts` [B, S - 1], which marks the tokens after a row's first that begin a document."""
-    return (_search_op if is_tracing(starts) else _search)(starts, None, None, None)
-
-
-def in_graph(documents: Tensor) -> bool:
-    """Whether they may have no entries when the graph runs. `is_tracing` is too slow to ask in each layer."""
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(documents) is not Tensor
-    return traced or documents.shape[0] == 0
+def _capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _search(starts: Tensor | None, positions: Any, real: Tensor | None, first: Tensor | None) -> Tensor | None:
@@ -70,7 +59,7 @@ def _search(starts: Tensor | None, positions: Any, real: Tensor | None, first: T
     if starts is None:
         return None
     document = F.pad(starts, (1, 0), value=True).flatten().cumsum(0)
-    if is_tracing():
+    if _capturing(starts):
         count = len(starts) + SPARE_DOCUMENTS + len(document) // TOKENS_PER_DOCUMENT
         require(
             document[-1] <= count,
@@ -89,7 +78,7 @@ def _restarts(positions: Tensor, real: Tensor | None, first: Tensor | None) -> T
     follows = real[:, 1:] & (previous >= 0) if first is None else real[:, 1:] & (previous >= 0) & first
     step = positions[:, 1:] - positions.gather(1, previous.clamp(min=0))
     stalls = follows & (step <= 0)
-    if not is_tracing() and not stalls.any():
+    if not _capturing(positions) and not stalls.any():
         return None
 
     # After right padding, `generate` counts on from the padding's position. That is the same document.
@@ -103,13 +92,13 @@ def _restarts(positions: Tensor, real: Tensor | None, first: Tensor | None) -> T
     # Repeats that no rise follows may be padding, so they tell nothing.
     opening, shared = ((repeats & x)[:, :-1].logical_and(rises[:, 1:]).any() for x in (restarts, ~restarts))
     require(~opening | (packed & ~shared), _AMBIGUOUS)
-    if is_tracing():
+    if _capturing(positions):
         require(
             ~packed,
             "granite_swa: position_ids restart; in a captured CUDA graph, packing needs cu_seq_lens_q and "
             "cu_seq_lens_k, or use_cache=False and no attention_mask",
         )
-    if is_tracing() or not packed:
+    if _capturing(positions) or not packed:
         return None
     require(
         (restarts | ~after_padding | ~follows).all(),
@@ -124,7 +113,7 @@ def _search_op(starts: Tensor | None, positions: Tensor | None, real: Tensor | N
     documents = _search(starts, positions, real, first)
     if documents is None:
         return _entries(starts if positions is None else positions, 0)
-    if is_tracing():
+    if _capturing(documents):
         return documents
     # Inductor records a CUDA graph for each size, so empty documents fill it up to a power of two.
     return torch.cat([documents, documents[-1:].expand(2 ** (len(documents) - 1).bit_length() - len(documents))])

@@ -1,0 +1,1 @@
+"""The mask function and the attention functions that transformers calls, and the fused modules."""

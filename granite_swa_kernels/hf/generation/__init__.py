@@ -1,0 +1,1 @@
+"""The decode step of `generate`: fused, and replayed from a CUDA graph."""
