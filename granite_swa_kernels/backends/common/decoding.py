@@ -20,6 +20,7 @@ from .chunks import DRAFT, SPLIT_COST, most_cuts
 from .launching import launch
 from .pieces import EXTRA, PITCH, SECTION, section_maxima
 from .schedule import schedule
+from .splits import SPLIT, slot_count, split_count
 from .visibility import Batching, Sizes
 
 BLOCKS_AN_SM = 2
@@ -109,7 +110,7 @@ def as_cached(problem: Problem) -> CacheProblem | None:
     """A call of `attention` as one on a full cache, whose kernels can split the keys, if its tiles are too few."""
     q, k, v, tokens, slots = *problem[:3], problem.q.shape[-3], problem.k.shape[-3]
     at_the_end = not problem.packed and problem.q_offsets is None and problem.q_offset == slots - tokens
-    if not at_the_end or not slots or problem.dropout_p:
+    if not at_the_end or not slots or problem.dropout_p or (problem.batch_invariant and problem.right):
         return None
     if tokens * problem.group > tables.FEW_ROWS:
         if problem.left < LONG or slots - tokens < LONG or problem.batch_invariant:
@@ -119,7 +120,7 @@ def as_cached(problem: Problem) -> CacheProblem | None:
             return None
     tensors = None, problem.sinks, None, None, None, problem.key_mask, None, None
     scoring = problem.left, problem.right, problem.scale, problem.softcap
-    return CacheProblem(q, k, v, *tensors, slots, slots, slots, *scoring, None)
+    return CacheProblem(q, k, v, *tensors, slots, slots, slots, *scoring, None, None, problem.batch_invariant)
 
 
 def has_chunks(problem: CacheProblem, rows: int) -> bool:
@@ -179,7 +180,7 @@ def _empty_chunks(problem: CacheProblem, prefiller: Prefiller, lse: Tensor) -> C
     else:
         count = tile_count(problem, tokens * prefiller.group, prefiller.rows)
     cut_tiles, partials = None, lse
-    if _keys(problem, prefiller.rows) >= 2 * SPLIT_COST.value:
+    if not problem.batch_invariant and _keys(problem, prefiller.rows) >= 2 * SPLIT_COST.value:
         blocks, heads = _blocks_and_heads(problem, prefiller)
         cuts = most_cuts(blocks, heads)
         cut_tiles, count = lse.new_empty(cuts, PITCH.value, dtype=torch.int32), count + cuts
@@ -224,12 +225,19 @@ def _divide(problem: CacheProblem, decoder: Decoder, prefills: bool, lse: Tensor
             ragged = problem.lengths is not None and problem.lengths.numel() > 1
             few = tokens <= DRAFT.value or tokens * problem.batch <= _fewest(problem, decoder.rows)
             listed = ragged and few and splits < work  # else no block has much to read
+            if problem.batch_invariant and splits > 1 and not listed:  # a block for each fixed split, unless too many
+                splits = split_count(problem, _keys(problem, decoder.rows))
+                listed = tiles * heads * splits > 2 * resident
     pieces, partials, width = None, None, problem.v_cache.shape[3] + EXTRA.value
     if listed:
         workers = _splits(int(heads), 4 * resident, resident, 2 * resident // int(heads))
         pieces = lse.new_empty(workers + tiles, PITCH.value, dtype=torch.int32)
+        slots = 2 * workers
+        if problem.batch_invariant:  # a packed call's other tiles are mostly those of chunks
+            shared = problem.batch if prefills else tiles
+            slots = slot_count(shared, _keys(problem, decoder.rows), heads * decoder.rows * width)
         tiles, splits = workers, 1
-        partials = lse.new_empty(2 * workers, heads, decoder.rows, width) if work > 1 else None
+        partials = lse.new_empty(slots, heads, decoder.rows, width) if work > 1 else None
     elif tiles and splits > 1:
         partials = lse.new_empty(splits, lse.numel(), width)
 
@@ -256,13 +264,14 @@ def _maxima(problem: CacheProblem, lse: Tensor, searched: bool) -> Tensor:
 
 def _schedule(problem: CacheProblem, decoder: Decoder, division: Division, *chunks: Any) -> None:
     """Without partial results, every tile costs 1, and so none is cut."""
-    unit, overhead = 2 * MAX_TOKENS, 1
+    unit, overhead, fixed = 2 * MAX_TOKENS, 1, {}
     if division.pieces is not None and division.partials is not None:  # the sum of all costs must fit 31 bits
         unit, overhead = UNIT + division.pieces.shape[0] * _keys(problem, decoder.rows) // 2**30, OVERHEAD
+        fixed = {"slots": division.partials.shape[0], "SPLIT": SPLIT} if problem.batch_invariant else {}
     blocks = each_call(min, problem.batch, 128) if division.pieces is None else division.tiles
     tiling = division.pieces, unit, overhead, problem.group, decoder.rows
     lists = (division.pieces is not None) + bool(chunks)
-    launch(schedule, (blocks, lists), *requests(problem), *tiling, *chunks, num_warps=8)
+    launch(schedule, (blocks, lists), *requests(problem), *tiling, *chunks, **fixed, num_warps=8)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -26,14 +26,34 @@ def _tiles(
 
 
 @triton.jit
+def _in_splits(
+    fields: tl.tuple, first: tl.tensor, keys: tl.tensor, slots: tl.tensor, tiles: tl.tensor, SPLIT: tl.constexpr
+) -> tl.tuple:
+    """A piece's fields from `tile` on, for a tile of fewer than `keys` that can be cut only between fixed splits.
+
+    Its `start` and `stop` then count splits, and its `slot` is that of the tile's first. If the slots from `first` are
+    too few, the piece that starts the tile takes all of it, and the others nothing.
+    """
+    tile, start, stop, slot, following, parts = fields
+    count = keys // SPLIT + 2
+    cut = (slot >= 0) & (first + count <= slots)
+    tile = tl.where(cut | (start == 0), tile, tiles)
+    stop = tl.where(cut & (stop != UNBOUNDED), (stop + SPLIT // 2) // SPLIT, UNBOUNDED)
+    slot, parts = tl.where(cut, first, -1).to(tl.int32), tl.where(cut & (parts > 0), count, 0)
+    return tile, (start + SPLIT // 2) // SPLIT, stop, slot, following, parts
+
+
+@triton.jit
 def _list_pieces(
     requests: Requests,
     pieces: tl.tensor,
     unit: tl.tensor,
     overhead: tl.tensor,
+    slots: tl.tensor,
     MOST: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> None:
     """A tile costs `overhead`, at least 1, and 1 for each `unit` keys."""
     worker, workers = tl.program_id(0), tl.num_programs(0)
@@ -64,12 +84,16 @@ def _list_pieces(
             following = tl.where(begin + each < high, link + tile + 1, -1)
             parts = tl.where((worker == closer) & (opener < closer), closer - opener + 1, 0)
             index = tl.where(begin <= low, worker, link + tile)
-            write(pieces, index, request, (tile, start, stop, slot, following, parts), tile < beyond)
+            fields = tile, start, stop, slot, following, parts
+            if SPLIT is not None:  # the slots follow the line, with two to spare for each tile that may be cut
+                first_slot = begin.to(tl.int64) * unit // SPLIT + 2 * tl.minimum(opener, link + tile - workers)
+                fields = _in_splits(fields, first_slot, (units + 1) * unit, slots, tiles, SPLIT)
+            write(pieces, index, request, fields, tile < beyond)
             tile += 1
         cost_before, tiles_before = cost_before + tl.sum(tiles * each), tiles_before + tl.sum(tiles)
 
 
-@triton.jit(do_not_specialize=[*Requests._fields, "unit", "overhead", "most_cuts", "blocks", "heads", "pages"])
+@triton.jit(do_not_specialize=[*Requests._fields, "unit", "overhead", "most_cuts", "blocks", "heads", "pages", "slots"])
 def schedule(
     lengths: tl.tensor,
     length_stride: tl.tensor,
@@ -96,11 +120,15 @@ def schedule(
     CHUNK_GROUP: tl.constexpr = None,
     CHUNK_ROWS: tl.constexpr = None,
     CHUNK_KEYS: tl.constexpr = None,
+    slots: tl.tensor = None,  # of partial results, where those are of fixed splits
+    SPLIT: tl.constexpr = None,
 ) -> None:
     """Along its second axis, the grid has blocks for `pieces` and then for `chunks`, where each is given."""
     requests = Requests(lengths, length_stride, cu_q, batch, q_len, new_len, capacity, limit, left)
     if pieces is not None and tl.program_id(1) == 0:
-        _list_pieces(requests, pieces, unit, overhead, UNBOUNDED if chunks is None else DRAFT, GROUP, ROWS)
+        _list_pieces(
+            requests, pieces, unit, overhead, slots, UNBOUNDED if chunks is None else DRAFT, GROUP, ROWS, SPLIT
+        )
     elif chunks is not None:
         listing = Listing(chunks, cut_tiles, most_cuts, blocks, heads, table, pages)
         list_chunks(requests, listing, PAGE, CHUNK_GROUP, CHUNK_ROWS, CHUNK_KEYS)

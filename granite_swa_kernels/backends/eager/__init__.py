@@ -5,4 +5,6 @@ It reads lengths, offsets and the dropout seed on the host, so on a GPU those wa
 
 from ..declaration import Backend
 
-BACKEND = Backend("eager", passes=("forward", "backward", "kvcache", "rope", "project"), architectures=None)
+BACKEND = Backend(
+    "eager", passes=("forward", "backward", "kvcache", "rope", "project"), architectures=None, batch_invariant=True
+)

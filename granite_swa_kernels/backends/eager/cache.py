@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..problem import FP8, CacheProblem, Problem, check_length, check_ring, empty_results
+from ..problem import FP8, CacheProblem, Problem, check_length, check_ring
 from .merging import merge_into
 from .passes import forward
 
@@ -45,7 +45,8 @@ def _packed(problem: CacheProblem, cu: list[int], out: Tensor, lse: Tensor) -> N
     for padding in (slice(cu[0]), slice(cu[-1], None)):
         out[padding], lse[:, padding] = 0, -math.inf if problem.sinks is None else problem.sinks[:, None]
     for dense, rows, length, tokens in sequences:
-        _attend(dense, rows, length, *(results := empty_results(dense.q[rows], problem.v_cache)))
+        results = [x.new_empty(1, *x.shape) for x in (out[tokens], lse[:, tokens])]
+        _attend(dense, rows, length, *results)
         out[tokens], lse[:, tokens] = (x[0] for x in results)
 
 

@@ -23,7 +23,7 @@ _CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     if (whole := fused.as_one_block(problem)) is not None:
         return fused.forward(problem, whole, out, lse)
-    narrow = _is_narrow(problem)
+    narrow = _is_narrow(problem) and lse.dtype != torch.float64
     work = _Work(problem, lse.dtype, problem.q.dtype if narrow else lse.dtype, narrow)
     out, lse = work.by_group(out), work.by_group(lse.mT.unsqueeze(-1))
     out.zero_()

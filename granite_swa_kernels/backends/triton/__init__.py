@@ -30,4 +30,5 @@ BACKEND = Backend(
     refusal=_refusal,
     tuned_for=lambda kind: True,
     kernels=KERNELS,
+    batch_invariant=True,
 )

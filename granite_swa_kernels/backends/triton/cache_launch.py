@@ -13,12 +13,13 @@ from ..common.decoding import Append, Chunks, Decoder, Division, Prefiller, Tens
 from ..common.launching import launch
 from ..problem import CacheProblem
 from ..recording import each_call
-from ..registry import spelled
 from . import options
 from .cache_tiles import KOrV, Scale
-from .decode import append_apart, combine, decode
+from .choice import arithmetic, height, keywords, tiles_of
+from .decode import append_apart, decode
 from .forward import forward
 from .options import Tiles
+from .partials import combine
 from .scoring import precision, scoring
 
 REGISTERS_AN_SM = 2**16
@@ -30,7 +31,7 @@ def kvcache(problem: CacheProblem, out: Tensor, lse: Tensor) -> None:
 
 def decoder(problem: CacheProblem) -> Decoder:
     """A packed call's tiles go by its mean sequence. They stay small, since any sequence may have one token."""
-    tiles, chunk = tables.options(options.KVCACHE, problem), tables.options(options.CHUNK, problem)
+    tiles, chunk = tiles_of(options.KVCACHE, problem), tiles_of(options.CHUNK, problem)
     rows, sequences = problem.q.shape[-3] * problem.group, problem.batch if problem.packed else 1
     if rows > tiles.ROWS * sequences:
         small = chunk.ROWS > 2 * tiles.ROWS and (problem.packed or rows <= 2 * tiles.ROWS)
@@ -41,7 +42,7 @@ def decoder(problem: CacheProblem) -> Decoder:
 def prefiller(problem: CacheProblem) -> Prefiller:
     work = tables.prefill_work(problem)
     own_tile = problem.quantised and options.FP8_FORWARD.key in tables.entry(problem, work)
-    tiles = tables.options(options.FP8_FORWARD if own_tile else options.FORWARD, problem, work)
+    tiles = tiles_of(options.FP8_FORWARD if own_tile else options.FORWARD, problem, work)
     blocks_an_sm = REGISTERS_AN_SM // (32 * tiles.num_warps * (tiles.maxnreg or 256))
     return Prefiller(tiles.ROWS, tiles.KEYS, problem.group, blocks_an_sm, partial(_prefill, tiles))
 
@@ -72,17 +73,18 @@ def _decode(tiles: Tiles, problem: CacheProblem, tensors: Tensors, division: Div
         numbers = problem.right, int(division.append != Append.APART)
         constants = problem.group, _has_fp8(problem), precision(problem.q)
         blocks = division.tiles * heads, division.splits
-        launch(decode, blocks, *cache, *operands, *numbers, *constants, **_keywords(problem, tiles), **early)
+        tiling = _keywords(problem, tiles) | {"HEIGHT": height(problem)}
+        launch(decode, blocks, *cache, *operands, *numbers, *constants, **tiling, **early)
     if division.partials is not None:
         results = partials, tensors.out, tensors.lse, sinks, division.pieces
-        tokens = problem.q.shape[-3]
+        tokens, merging = problem.q.shape[-3], early | arithmetic(problem)
         sizes = division.splits, heads, tokens, v_dim, problem.group
         if division.pieces is None:
-            launch(combine, tensors.lse.numel(), *results, *sizes, None, None, 32, **early)
+            launch(combine, tensors.lse.numel(), *results, *sizes, None, None, 32, **merging)
         else:  # most tiles have two or three parts, and all these small blocks should be resident at once
             mean = tokens // (problem.batch + 1) + 1 if problem.packed else tokens
             blocks = division.tiles * heads, each_call(min, tiles.ROWS, mean * problem.group)
-            launch(combine, blocks, *results, *sizes, tiles.ROWS, problem.packed, 16, num_warps=1, **early)
+            launch(combine, blocks, *results, *sizes, tiles.ROWS, problem.packed, 16, num_warps=1, **merging)
     if division.append_tiles:
         launch(append_apart, division.append_tiles * heads, *cache, **early)
 
@@ -107,4 +109,6 @@ def _has_fp8(problem: CacheProblem) -> bool:
 
 def _keywords(problem: CacheProblem, tiles: Tiles) -> dict[str, Any]:
     """A block table's loads take half of the stages."""
-    return spelled(tiles if problem.block_table is None else tiles._replace(num_stages=2 * tiles.num_stages - 1))
+    return keywords(
+        problem, tiles if problem.block_table is None else tiles._replace(num_stages=2 * tiles.num_stages - 1)
+    )

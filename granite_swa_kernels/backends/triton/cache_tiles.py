@@ -8,7 +8,7 @@ import triton.language as tl
 from ..common.arguments import View
 from ..common.pieces import Request, Requests, new_tokens
 from ..common.visibility import Batching, Sequence, Sizes, pages_of
-from .tiles import Keys, Place, Rows, Scoring, at_run, load, place, store
+from .tiles import Keys, Place, Rows, Scoring, at_run, load, place, store, within
 
 NEW_KEYS = tl.constexpr(16)  # new tokens in a tile
 FP8_MAX = tl.constexpr(448.0)
@@ -80,9 +80,15 @@ def slots_of(
     wanted: tl.tensor,
     PAGE: tl.constexpr,
     LAPS: tl.constexpr = False,
+    start: tl.tensor = None,
 ) -> Slots:
-    """The tokens from `first`. More than `capacity` may be `wanted` only if they are to go round in `LAPS`."""
-    slot = first % kv.capacity + tl.arange(0, wanted.shape[0])
+    """The tokens from `first`. Those `wanted` lie within `capacity` of it, or of a later `start` if that is given,
+    unless they are to go round in `LAPS`.
+    """
+    if start is None:
+        slot = first % kv.capacity + tl.arange(0, wanted.shape[0])
+    else:
+        slot = start % kv.capacity + (first - start) + tl.arange(0, wanted.shape[0])
     slot = (slot % kv.capacity if LAPS else tl.where(slot < kv.capacity, slot, slot - kv.capacity)).to(tl.uint32)
     if table is None:
         page = kv.batch
@@ -93,14 +99,17 @@ def slots_of(
 
 
 @triton.jit
-def names_no_page(kv: KVSequence, table: tl.tensor, begin: tl.tensor, end: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    """Whether any of the tokens `[begin, end)` has a page past the cache's last. Its entries are in L2 by now."""
+def names_no_page(
+    kv: KVSequence, table: tl.tensor, begin: tl.tensor, end: tl.tensor, PAGE: tl.constexpr, OR_ABSENT: tl.constexpr
+) -> tl.tensor:
+    """Whether any of the tokens `[begin, end)` has a page past the cache's last, `OR_ABSENT` a negative one."""
     ENTRIES: tl.constexpr = 256
     width, stop = kv.capacity // PAGE, tl.where(begin < end, tl.cdiv(end, PAGE), 0)
     past = tl.zeros([ENTRIES], tl.int32)
     for first in tl.range(begin // PAGE, stop, ENTRIES, num_stages=1):
         entry = first + tl.arange(0, ENTRIES)
-        past |= tl.load(table + kv.batch.to(tl.int64) * width + entry % width, entry < stop, 0) >= kv.pages
+        page = tl.load(table + kv.batch.to(tl.int64) * width + entry % width, entry < stop, 0)
+        past |= (page >= kv.pages) | (page < 0) if OR_ABSENT else page >= kv.pages
     return tl.max(past) != 0
 
 
@@ -122,10 +131,11 @@ def load_cached(
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> Keys:
     """`load_keys` for the forward kernel on a cache, whose pages `schedule` has checked."""
     column = tl.arange(0, KEYS)
-    wanted = column < rows.stop - first
+    wanted = within(column, first, rows.start, rows.stop, ALIGNED)
     if batching.table is None:
         k_place = at_run(k, sequence, rows.kv_head, first, wanted, DIM)
         v_place = at_run(v, sequence, rows.kv_head, first, wanted, V_DIM)
@@ -137,12 +147,30 @@ def load_cached(
 
 
 @triton.jit
+def _at_new(tensor: KOrV, kv: KVSequence, first: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr) -> Place:
+    row = kv.new_begin + first - kv.length + tl.arange(0, wanted.shape[0])
+    return at_slots(tensor.new, kv.head, Slots(kv.batch, row, wanted), DIM)
+
+
+@triton.jit
 def load_new(tensor: KOrV, kv: KVSequence, first: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """The new tokens from `first`, as the cache holds them."""
-    row = kv.new_begin + first - kv.length + tl.arange(0, wanted.shape[0])
-    x = load(at_slots(tensor.new, kv.head, Slots(kv.batch, row, wanted), DIM))
+    x = load(_at_new(tensor, kv, first, wanted, DIM))
     if tensor.cache.data.dtype.element_ty == tl.uint8:
         x = _to_fp8(tl.div_rn(x.to(tl.float32), scale_of(tensor.scale, kv.batch, kv.head)))
+    return x
+
+
+@triton.jit
+def load_either(tensor: KOrV, kv: KVSequence, first: tl.tensor, slots: Slots, DIM: tl.constexpr) -> tl.tensor:
+    """The tokens from `first`: the old ones from their slots, and the others from the new tokens."""
+    new = tl.arange(0, slots.present.shape[0]) >= kv.length - first
+    old = at_slots(tensor.cache, kv.head, slots, DIM)
+    if tensor.cache.data.dtype.element_ty == tl.uint8:
+        x = load(Place(old.pointers, old.mask & ~new[:, None]))
+        x = tl.where(new[:, None], load_new(tensor, kv, first, slots.present & new, DIM), x)
+    else:
+        x = load(Place(tl.where(new[:, None], _at_new(tensor, kv, first, new, DIM).pointers, old.pointers), old.mask))
     return x
 
 

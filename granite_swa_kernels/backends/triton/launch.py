@@ -14,6 +14,7 @@ from .backward_keys import backward_keys
 from .backward_queries import backward_queries
 from .cache_launch import decoder as decoder
 from .cache_launch import kvcache
+from .choice import keywords, tiles_of
 from .forward import forward as forward_kernel
 from .options import Tiles
 from .projection import project as project
@@ -25,11 +26,11 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     if (cached := decoding.as_cached(problem)) is not None:
         return kvcache(cached, out, lse)
     sizes = arguments.sizes(problem)
-    tiles = tables.options(options.FORWARD, problem)
+    tiles = tiles_of(options.FORWARD, problem)
     blocks = tile_count(problem, sizes.batch, sizes.q_len * problem.group, tiles.ROWS) * sizes.heads
     views = map(view, (problem.q, problem.k, problem.v, out))
     shared = arguments.batching(problem), scoring(problem), *sizes, *_constants(problem)
-    launch(forward_kernel, blocks, *views, lse, contiguous(problem.sinks), *shared, **spelled(tiles))
+    launch(forward_kernel, blocks, *views, lse, contiguous(problem.sinks), *shared, **keywords(problem, tiles))
 
 
 def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> None:

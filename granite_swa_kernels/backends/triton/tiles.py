@@ -90,17 +90,20 @@ def rows_of(
     PACKED: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
+    HEIGHT: tl.constexpr = 0,
 ) -> Rows:
-    row = tile * ROWS + tl.arange(0, ROWS)
+    """A `HEIGHT` above `ROWS` pads the tile with rows that are not valid."""
+    row = tile * ROWS + tl.arange(0, max(ROWS, HEIGHT))
     token = sequence.queries.begin + row // GROUP
     head = kv_head * GROUP + row % GROUP
     begin = sequence.queries.begin + tile * ROWS // GROUP
     end = tl.minimum(sequence.queries.begin + (tile * ROWS + ROWS - 1) // GROUP + 1, sequence.queries.end)
     start, stop = reach(sequence.keys, begin, end)
     batch_head = sequence.batch.to(tl.int64) * (0 if PACKED else 1) * sizes.heads * GROUP + head
-    return Rows(
-        token, head, token < end, batch_head, batch_head * sizes.q_len + token, begin, end, start, stop, kv_head
-    )
+    valid = token < end
+    if HEIGHT > ROWS:
+        valid &= tl.arange(0, HEIGHT) < ROWS
+    return Rows(token, head, valid, batch_head, batch_head * sizes.q_len + token, begin, end, start, stop, kv_head)
 
 
 @triton.jit
@@ -154,6 +157,20 @@ def store(place: Place, tile: tl.tensor) -> None:
 
 
 @triton.jit
+def within(column: tl.tensor, first: tl.tensor, start: tl.tensor, stop: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """Which of the keys `first + column` are in `[start, stop)`. Only an `ALIGNED` tile can begin before `start`."""
+    return (column + (first - start)).to(tl.uint32) < (stop - start).to(tl.uint32) if ALIGNED else column < stop - first
+
+
+@triton.jit
+def opaque(shown: tl.tensor) -> tl.tensor:
+    """`shown`, through a reduction that costs nothing. Triton reorders a product's terms if it finds a load of bytes,
+    such as a key mask's, behind an operand, and it does not look past a reduction.
+    """
+    return tl.max(shown.to(tl.int32)[:, None], 1) != 0
+
+
+@triton.jit
 def load_keys(
     k: View,
     v: View,
@@ -165,9 +182,12 @@ def load_keys(
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
+    ALIGNED: tl.constexpr = False,
 ) -> Keys:
     column = tl.arange(0, KEYS)
-    shown = unmasked(batching, sizes, sequence, first + column, column < rows.stop - first)
+    shown = unmasked(batching, sizes, sequence, first + column, within(column, first, rows.start, rows.stop, ALIGNED))
+    if ALIGNED and batching.key_mask is not None:
+        shown = opaque(shown)
     k_tile = load(at_run(k, sequence, rows.kv_head, first, shown, DIM))
     return Keys(first, column, k_tile, load(at_run(v, sequence, rows.kv_head, first, shown, V_DIM)))
 
@@ -234,14 +254,32 @@ def no_keys(ROWS: tl.constexpr, V_DIM: tl.constexpr) -> Running:
 
 
 @triton.jit
+def _sum_in_pairs(p: tl.tensor) -> tl.tensor:
+    """Each row's sum, in one order for any layout. A tensor-core tile has bits 1 and 2 of a column in other threads."""
+    ROWS: tl.constexpr = p.shape[0]
+    p = tl.sum(p.reshape(ROWS, p.shape[1] // 2, 2), 2)
+    for _level in tl.static_range(6):
+        if p.shape[1] > 1:
+            p = tl.sum(p.reshape(ROWS, 2, p.shape[1] // 2), 1)
+    return p.reshape(ROWS)
+
+
+@triton.jit
 def accumulate(
-    state: Running, x: tl.tensor, v: tl.tensor, scoring: Scoring, rows: Rows, keys: tl.tensor, PRECISION: tl.constexpr
+    state: Running,
+    x: tl.tensor,
+    v: tl.tensor,
+    scoring: Scoring,
+    rows: Rows,
+    keys: tl.tensor,
+    PRECISION: tl.constexpr,
+    INVARIANT: tl.constexpr,
 ) -> Running:
     """Adds a tile of keys, given its masked scores."""
     scale = scoring.scale * LOG2E
     row_max = tl.maximum(state.row_max, tl.max(x, 1) * scale)
     decay = tl.exp2(state.row_max - row_max)
     p = tl.exp2(rounded_product(x, scale) - row_max[:, None])
-    row_sum = state.row_sum * decay + tl.sum(p, 1)
+    row_sum = state.row_sum * decay + (_sum_in_pairs(p) if INVARIANT else tl.sum(p, 1))
     p = dropout(p, scoring, rows.index[:, None], keys[None, :])
     return Running(row_max, row_sum, add_product(state.acc * decay[:, None], p, v, PRECISION))

@@ -1,0 +1,25 @@
+"""With `batch_invariant=True`, keys can be divided among blocks only at fixed places: see `triton/invariant.py`.
+
+A tile that blocks share stores a partial result for each such split, and not one for each block.
+"""
+
+from ..problem import NARROW, UNBOUNDED, CacheProblem, Problem
+from ..recording import each_call
+
+SPLIT = 512  # keys
+MOST_PARTIALS = 2**25  # floats, or 128 MB. Tiles for whose splits there is no room are not shared.
+
+
+def fixed_split(problem: Problem | CacheProblem) -> int:
+    """A narrow window is never worth sharing, and so needs no second sum."""
+    return UNBOUNDED if problem.width <= NARROW else SPLIT
+
+
+def split_count(problem: CacheProblem, keys: int) -> int:
+    """The most splits that so many consecutive keys lie in. A window may start in the middle of one."""
+    return -(-keys // SPLIT) + (1 if problem.left < UNBOUNDED else 0)
+
+
+def slot_count(tiles: int, keys: int, floats_a_slot: int) -> int:
+    """What `schedule.py` needs to share every tile, as far as there is room. Each may take three more than it uses."""
+    return each_call(min, tiles * (keys // SPLIT + 3), MOST_PARTIALS // floats_a_slot)
