@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .api import attention
-from .ops.values import require_tensors, tensor
+from .ops.values import flag, require_tensors, tensor
 
 _WAY_OUT = (
     "Give causality as is_causal=True, a sliding window as window=, and padding as a bool mask of shape [B, 1, 1, S]; "
@@ -64,7 +64,7 @@ def scaled_dot_product_attention(
         sinks,
         window=window,
         scale=scale,
-        causal=is_causal,
+        causal=flag("is_causal", is_causal),
         key_mask=attn_mask,
         q_offset=0 if is_causal or window is not None else None,
         dropout_p=dropout_p,

@@ -25,10 +25,6 @@ class Device(NamedTuple):
         return None if x.device.type == self.memory else f"it needs tensors on {self.memory}, and q is on {x.device}"
 
 
-def on_gpu(x: Tensor) -> bool:
-    return x.is_cuda
-
-
 def current() -> Device:
     try:
         import triton

@@ -63,7 +63,7 @@ def _candidates(which: Pass, problem: AnyProblem, requested: str) -> Iterator[Ba
         yield registry.DECLARED[requested]
         return
     # On a cache, the other GPU backends leave some rows to triton's kernels.
-    kernels = device.on_gpu(problem.q) and not (which == "kvcache" and "triton" in off)
+    kernels = problem.q.is_cuda and not (which == "kvcache" and "triton" in off)
     if kernels and _serves(registry.DECLARED["triton"], which, problem):
         preferred = tables.preferred(problem, which) if isinstance(problem, (Problem, CacheProblem)) else ()
         yield from _usable(preferred, which, problem)

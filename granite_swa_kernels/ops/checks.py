@@ -113,7 +113,7 @@ def check_tensor(
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the other inputs are on {device}")
     if shapes and tensor.shape not in shapes:
-        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        wanted = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
         raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -66,13 +67,18 @@ def is_direct() -> bool:
 
 
 def _through_triton(kernel: Any, grid: tuple[int, int, int], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-    descriptors: dict[int, Any] = {i: x for i, x in enumerate(args) if hasattr(x, "block_shape")}
-    makers = {i: functools.partial(type(x), **_constants(x)) for i, x in descriptors.items()}
+    makers = {i: _maker(x) for i, x in enumerate(args) if hasattr(x, "block_shape")}
 
     def run(grid: tuple[int, int, int], *args: Any) -> None:
         kernel[grid](*(makers[i](*x) if i in makers else x for i, x in enumerate(args)), **options)
 
     step(run, grid, *((x.base, x.shape, x.strides) if i in makers else x for i, x in enumerate(args)))
+
+
+def _maker(descriptor: Any) -> Callable[..., Any]:
+    """It takes the varying part, and keeps none of this call's tensors alive."""
+    kind: Callable[..., Any] = type(descriptor)
+    return functools.partial(kind, **_constants(descriptor))
 
 
 def _constants(descriptor: Any) -> dict[str, Any]:
