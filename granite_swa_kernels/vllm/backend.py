@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm._custom_ops import reshape_and_cache_flash
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
@@ -88,6 +89,7 @@ class GraniteSWAImpl(AttentionImpl[GraniteSWAMetadata]):
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.window, self.softcap = float(scale), sliding_window, float(logits_soft_cap or 0) or None
         self.kv_cache_dtype, self.quantised, self.sinks = kv_cache_dtype, kv_cache_dtype in FP8_NAMES, sinks
+        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
     def do_kv_cache_update(
         self, layer: AttentionLayer, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -143,6 +145,7 @@ class GraniteSWAImpl(AttentionImpl[GraniteSWAMetadata]):
             k_scale=layer._k_scale if self.quantised else None,
             v_scale=layer._v_scale if self.quantised else None,
             out=output,
+            batch_invariant=self.batch_invariant,
         )
 
     def _views(self, kv_cache: Tensor) -> _Views:
@@ -189,6 +192,10 @@ class GraniteSWABackend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_per_head_quant_scales(cls) -> bool:
         return True
 
@@ -200,6 +207,8 @@ class GraniteSWABackend(AttentionBackend):
     def supports_combination(
         cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *others: Any
     ) -> str | None:
+        if envs.VLLM_BATCH_INVARIANT and dtype == torch.float32:
+            return "batch invariance needs a bfloat16 or float16 model"
         if kv_cache_dtype in FP8_NAMES:  # V would start at an odd address, and the op would copy the cache.
             return "an FP8 cache needs a head size that is a multiple of 16" if head_size % 16 else None
         if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:

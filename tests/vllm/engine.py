@@ -1,6 +1,7 @@
 """Runs vLLM's engine on a CPU. That patches torch and needs Triton's interpreter, so it takes a process of its own."""
 
 import math
+import os
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -39,6 +40,7 @@ class Call(NamedTuple):
     rows: int
     queries: list
     lengths: list
+    digests: list  # of each query: its place in its request, a hash of it and a hash of its output
 
 
 class Completion(NamedTuple):
@@ -64,8 +66,11 @@ def generate(folder, batches, scales=(1.0, 1.0), **options):
     calls, forward = [], GraniteSWAImpl.forward
 
     def watched(self, layer, query, key, value, kv_cache, batch, output, **others):
-        calls.append(Call(len(query), batch.query_start_loc.diff().tolist(), batch.seq_lens.tolist()))
         assert forward(self, layer, query, key, value, kv_cache, batch, output.fill_(math.nan)).isfinite().all()
+        queries, lengths = batch.query_start_loc.diff().tolist(), batch.seq_lens.tolist()
+        places = [place for new, length in zip(queries, lengths, strict=True) for place in range(length - new, length)]
+        hashes = ([hash(tuple(row)) for row in x.flatten(1).tolist()] for x in (query, output))
+        calls.append(Call(len(query), queries, lengths, list(zip(places, *hashes, strict=False))))
 
     # vLLM would look at each model class in a new process, which takes longer than the rest.
     with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function()):
@@ -85,6 +90,25 @@ def generate(folder, batches, scales=(1.0, 1.0), **options):
         return Run(list(map(_completion, results)), calls, counters)
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+def generate_invariantly(folder, batches, variable):
+    """In bfloat16, with `VLLM_BATCH_INVARIANT` set. Products in float64 stand in for vLLM's invariant GPU matmul."""
+    from vllm import envs
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+    def product(self, layer, x, bias=None):
+        return (x.double() @ layer.weight.double().T).to(x.dtype)
+
+    envs.disable_envs_cache()  # An earlier engine of this process has read them.
+    try:
+        with (
+            mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT=variable),
+            mock.patch.object(UnquantizedLinearMethod, "apply", product),
+        ):
+            return generate(folder, batches, dtype="bfloat16")
+    finally:
+        envs.disable_envs_cache()
 
 
 def _completion(result):

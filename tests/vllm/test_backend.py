@@ -71,8 +71,11 @@ def test_a_padded_mixed_batch_is_read_in_place(cache_backend, device, half, layo
 
 
 @pytest.mark.parametrize("heads", [(64, 8), (5, 1)], ids=["gpt-oss", "a quarter of GraniteSWA"])
-@pytest.mark.parametrize(("target", "sm_count"), [("sm_80", 108), ("sm_90", 132)])
-def test_no_kernel_is_left_to_compile_after_the_first_step(heads, target, sm_count, monkeypatch):
+@pytest.mark.parametrize(
+    ("target", "sm_count", "backend", "invariant"),
+    [("sm_80", 108, "triton", "0"), ("sm_90", 132, "hopper", "0"), ("sm_90", 132, "triton", "1")],
+)
+def test_no_kernel_is_left_to_compile_after_the_first_step(heads, target, sm_count, backend, invariant, monkeypatch):
     """Later it would stall a request, or happen inside a capture. Here the kernels are only named, and never run."""
     named, warmup = set(), triton.JITFunction.warmup
 
@@ -82,7 +85,8 @@ def test_no_kernel_is_left_to_compile_after_the_first_step(heads, target, sm_cou
 
     monkeypatch.setattr(triton.JITFunction, "warmup", name)
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda fn, key, **_: named.add((fn.name, key)) or True)
-    monkeypatch.setattr("granite_swa_kernels.backends.device.on_gpu", lambda x: True)
+    monkeypatch.setattr(plugin, "attention_with_kvcache", functools.partial(attention_with_kvcache, backend=backend))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
     projected, out = (
         torch.empty(8192, count, 64, dtype=torch.bfloat16) for count in (heads[0] + 2 * heads[1], heads[0])
     )
@@ -134,6 +138,7 @@ def reasons(capability=(8, 0), **changes):
         {"kv_cache_dtype": "bfloat16"},
         {"kv_cache_dtype": "fp8_e4m3", "use_per_head_quant_scales": True},
         {"use_kv_connector": True, "use_adaptive_verification": True},
+        {"use_batch_invariant": True},
     ],
     ids=str,
 )
@@ -156,13 +161,19 @@ def test_vllm_accepts(changes):
         ({"use_mla": True}, "MLA"),
         ({"use_dcp": True}, "DCP"),
         ({"use_pcp": True}, "PCP"),
-        ({"use_batch_invariant": True}, "batch invariance"),
     ],
     ids=str,
 )
 def test_vllm_refuses(changes, reason):
     [given] = reasons(**changes)
     assert reason in given
+
+
+def test_batch_invariance_in_float32_is_refused_at_start_up(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert reasons(dtype=torch.float32, use_batch_invariant=True) == [
+        "batch invariance needs a bfloat16 or float16 model"
+    ]
 
 
 def test_what_vllm_does_not_ask_about_is_refused_too():

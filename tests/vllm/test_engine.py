@@ -46,7 +46,7 @@ def generate(environment):
     with concurrent.futures.ProcessPoolExecutor(1, spawn, site.addsitedir, (engine.ON_CPU,)) as process:
         with mock.patch.dict(os.environ, environment, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
             process.submit(int).result()  # starts it
-        yield lambda *args, **options: process.submit(engine.generate, *args, **options).result()
+        yield lambda *args, by=engine.generate, **options: process.submit(by, *args, **options).result()
 
 
 def saved_model(folder, model_type="granite_swa"):
@@ -114,6 +114,23 @@ def test_speculative_decoding(generate, tmp_path):
     assert largest_difference(model, run.completions) < 2e-5
     accepted, drafted = (run.counters[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft"))
     assert drafted / 3 < accepted < drafted
+
+
+def test_batch_invariance_gives_a_request_the_same_bits_alone_in_a_batch_and_after_a_prefix_hit(generate, tmp_path):
+    saved_model(tmp_path)
+    prompt = BATCHES[0][1]
+    alone, again = ({"prompt_token_ids": prompt, "cache_salt": salt} for salt in ("first", "second"))
+    batches = [[alone], [BATCHES[0][2], again, BATCHES[0][0]], [again]]
+
+    def repeats(variable):
+        """For each query of the request alone, in both layers: how often the run has it with the very same output."""
+        run = generate(tmp_path, batches, variable, by=engine.generate_invariantly)
+        assert_chunks_mixed_batches_and_a_prefix_hit(run)
+        digests = [digest for call in run.calls for digest in call.digests]
+        return [(x[0], digests.count(x)) for x in digests[: 2 * (len(prompt) + engine.NEW_TOKENS - 1)]]
+
+    assert all(count == (2 if place < 64 else 3) for place, count in repeats("1"))  # the hit skips four pages
+    assert any(count == 1 for _, count in repeats("0"))
 
 
 def test_a_cache_that_the_op_cannot_read_is_refused_at_start_up(generate, tmp_path):
