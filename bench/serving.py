@@ -46,7 +46,7 @@ class ServingWork:
         case, (run, check) = self.case, self._call(implementation, pass_)
         if case.kind == "serving-count":
             drawn = nullcontext() if case.window else simulator.a_block_for_each_item()
-            with drawn, simulator.h100(extension=implementation.name != "triton") as gpu:
+            with drawn, simulator.h100(extension=implementation.name not in ("triton", "invariant")) as gpu:
                 run()
             (most, mean), tokens = simulator.busiest_sm(gpu.launches), sum(case.seen(pass_))
             fields = check() | {"busiest_sm": round(most / mean, 2)}
@@ -68,14 +68,15 @@ class ServingWork:
         cu = torch.tensor([0, *itertools.accumulate(queries)], dtype=torch.int32, device=case.device)
         out, sinks = torch.empty_like(q), None if implementation.role == "bare" else self.sinks
         shared: dict[str, Any] = {"cu_seqlens_q": cu, "block_table": self.table, "out": out}
-        if name in ("auto", *registry.CACHE_BACKENDS):
-            shared |= {"window": case.window, "scale": case.scale, "backend": name}
+        if name in ("auto", "invariant", *registry.CACHE_BACKENDS):
+            shared |= {"window": case.window, "scale": case.scale}
+            shared |= {"backend": "triton", "batch_invariant": True} if name == "invariant" else {"backend": name}
             run = partial(attention_with_kvcache, q, self.k, self.v, self.lengths, sinks, **shared)
-        elif name in ("vllm-fa3", "vllm-triton") and case.layout != "fp8":
+        elif name in ("vllm-fa3", "vllm-triton", "vllm-unsplit") and case.layout != "fp8":
             shared |= {"max_seqlen_q": max(queries), "max_seqlen_k": max(case.cached), "seqused_k": self.lengths}
             shared |= {"softmax_scale": case.scale, "causal": True, "softcap": 0.0}
             shared["window_size"] = [case.window - 1, 0] if case.window else [-1, -1]
-            kernel = _vllm_fa3(sinks) if name == "vllm-fa3" else _vllm_triton(case, q, sinks)
+            kernel = _vllm_fa3(sinks) if name == "vllm-fa3" else _vllm_triton(case, q, sinks, name == "vllm-triton")
             run = partial(kernel, q=q, k=self.k, v=self.v, **shared)
         else:
             raise Unsupported("the peers on pages are vLLM's kernels, on a 16-bit cache")
@@ -104,13 +105,15 @@ def _vllm_fa3(sinks: Tensor | None) -> Callable[..., Any]:
     return partial(library.flash_attn_varlen_func, fa_version=3, s_aux=sinks)
 
 
-def _vllm_triton(case: Case, q: Tensor, sinks: Tensor | None) -> Callable[..., Any]:
-    """With the buffers and the threshold that vLLM's backend gives it for splitting keys."""
+def _vllm_triton(case: Case, q: Tensor, sinks: Tensor | None, splits: bool) -> Callable[..., Any]:
+    """With the buffers and the threshold that vLLM's backend gives it for splitting keys. Under a threshold of 0 it
+    never splits them, as under `VLLM_BATCH_INVARIANT=1`.
+    """
     library = importlib.import_module("vllm.v1.attention.ops.triton_unified_attention")
     most, segments = 128 // case.model.kv_heads, 16
     new = partial(q.new_empty, dtype=torch.float32)
     shape = most, case.model.heads, segments
-    options: dict[str, Any] = {"seq_threshold_3D": most, "num_par_softmax_segments": segments}
+    options: dict[str, Any] = {"seq_threshold_3D": most if splits else 0, "num_par_softmax_segments": segments}
     options |= {"softmax_segm_output": new(*shape, q.shape[2]), "softmax_segm_max": new(shape)}
     options |= {"softmax_segm_expsum": new(shape), "q_descale": None, "k_descale": None, "v_descale": None}
     return partial(library.unified_attention, sinks=sinks, **options)

@@ -85,6 +85,7 @@ _OUR_DECODERS = ("triton", "cuda")
 _BARE = ("cudnn-bare", "torch-flash-bare", "fa3-bare", "sdpa")  # The hardest to beat, and none compiles for long.
 _DECODERS = ("auto", *_OUR_DECODERS, "torch-flash", "torch-cudnn", "flex", "fa2", "fa3", "fa3-fwd", "fa4", *_BARE[1:])
 _SERVERS = ("auto", "triton", "vllm-fa3", "vllm-fa3-bare", "vllm-triton")
+_INVARIANT = ("invariant", "triton")
 _COMPILED = ("auto", "cudnn", "torch-flash", "flex", "fla")
 # transformers' dense attention takes about a second a row on long inputs, mostly to run out of memory.
 _FUSED = ("auto", *_BARE, *(name for name, x in IMPLEMENTATIONS.items() if x.role == "peer" and x.compiles))
@@ -109,6 +110,8 @@ SUITES = {
         *_decode("decode", "cache", _DECODERS, _LONG_AND_MANY),
         Suite("decode", "cache", windows=(128,), batches=(1,), passes=("call",), implementations=_DECODERS),
         *_serving("serving", "serving", _SERVERS, _SERVERS),
+        Suite("invariant", layouts=("dense", "packed"), passes=("forward", "both"), implementations=_INVARIANT),
+        *_serving("invariant", "serving", (*_INVARIANT, "vllm-unsplit"), (*_INVARIANT, "vllm-unsplit")),
         Suite("host", "host", lengths=(256,), implementations=_EVERY, **_ON_HOST),
         Suite("changing", "changing", implementations=("auto", "flash-api", *_BARE[1:]), **_CHANGING),
         Suite("chain", lengths=(512, 8192), batches=(1,), passes=("chain",), implementations=_HARDEST),
@@ -159,6 +162,10 @@ SUITES = {
         Suite("counts", "count", lengths=(1024,), batches=(1,), implementations=_GPU_BACKENDS),
         *_decode("decode-counts", "cache-count", _OUR_DECODERS, _LONG_AND_MANY),
         *_serving("serving-counts", "serving-count", _OUR_DECODERS, ("triton", "hopper")),
+        Suite(
+            "invariant-counts", "count", lengths=(2048,), batches=(1,), passes=("forward",), implementations=_INVARIANT
+        ),
+        *_serving("invariant-counts", "serving-count", _INVARIANT, _INVARIANT),
         _model("memory", "prefill", **_SHORT_AND_LONG),
         _model("memory", "train", **_SHORT_AND_LONG),
         *_libraries(models=("2b-slice",), lengths=(256,), smoke_length=160),

@@ -41,6 +41,7 @@ IMPLEMENTATIONS = {
         _ours("auto", ("cpu", "cuda")),
         *(_ours(backend, () if backend == "eager" else ("cuda",)) for backend in registry.BACKENDS),
         _ours("cuda", ()),  # for the decode rows
+        Implementation("invariant", "ours", partial(libraries.ours, backend="triton", batch_invariant=True), ()),
         Implementation("flash-api", "ours", libraries.our_flash_api, (), decodes=True),
         # These differ from `auto` in how a whole model is set up.
         *(replace(_ours("auto", ()), name=name) for name in ("by-name", "static-cache", "no-replay")),
@@ -59,7 +60,7 @@ IMPLEMENTATIONS = {
         *_with_bare(Implementation("fa3-fwd", "peer", libraries.fa3_fwd, backward=False)),
         Implementation("fa4", "peer", libraries.fa4, decodes=True),
         *_with_bare(Implementation("vllm-fa3", "peer", _on_pages, (), compiles=False)),
-        Implementation("vllm-triton", "peer", _on_pages, (), compiles=False),
+        *(Implementation(name, "peer", _on_pages, (), compiles=False) for name in ("vllm-triton", "vllm-unsplit")),
         Implementation("fla", "peer", libraries.fla),
         Implementation("transformers", "peer", libraries.transformers, ("cpu", "cuda"), compiles=False, decodes=True),
     )

@@ -17,8 +17,9 @@ from .fold import Attend, Kernel, folded
 aten = torch.ops.aten
 
 
-def ours(case: Case, backend: str) -> Attend:
+def ours(case: Case, backend: str, batch_invariant: bool = False) -> Attend:
     options: dict[str, Any] = {"window": case.window, "scale": case.scale, "backend": backend}
+    options["batch_invariant"] = batch_invariant
     if backend == "torch" and (case.layout == "padded" or (case.packed and case.window)):
         raise Unsupported("it takes no padding, and no window on packed input")
     if not case.packed:
