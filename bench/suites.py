@@ -165,7 +165,7 @@ SUITES = {
         Suite(
             "invariant-counts", "count", lengths=(2048,), batches=(1,), passes=("forward",), implementations=_INVARIANT
         ),
-        *_serving("invariant-counts", "serving-count", _INVARIANT, _INVARIANT),
+        *(x for x in _serving("invariant-counts", "serving-count", _INVARIANT, _INVARIANT) if "paged" not in x.layouts),
         _model("memory", "prefill", **_SHORT_AND_LONG),
         _model("memory", "train", **_SHORT_AND_LONG),
         *_libraries(models=("2b-slice",), lengths=(256,), smoke_length=160),

@@ -147,6 +147,17 @@ def test_tiles_stay_whole_if_their_splits_find_no_room(ptxsim, monkeypatch):
     assert busiest == sorted(set(busiest))
 
 
+@pytest.mark.parametrize("sm_count", [4, 40], ids=["few slots", "a part for each split"])
+def test_a_short_chunk_on_a_long_context_is_shared_with_the_same_bits(ptxsim, sm_count):
+    call = cache_call("cpu", BF16, [12_000, 9], [70, 1], heads=(5, 1), dim=64, page_size=16)
+    with ptxsim.device("sm_90", sm_count=1, hazards=False):
+        expected = call.run("triton", batch_invariant=True)
+    with ptxsim.device("sm_90", sm_count=sm_count, hazards=False) as simulator:
+        assert all(map(torch.equal, call.verify("triton", batch_invariant=True), expected))
+    [blocks] = (launch.read_bytes_by_cta for launch in simulator.launches if launch.name == "forward")
+    assert max(blocks) < (0.8 if sm_count == 4 else 0.05) * sum(blocks) / 3  # of three tiles
+
+
 def test_absent_pages_are_hidden_and_bad_ones_give_nan(kernels, device, half):
     call = mixed_call(device, half)
     table = call.options["block_table"]

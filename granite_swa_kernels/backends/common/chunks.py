@@ -7,7 +7,8 @@ decode's does, and the same kernel merges them. All tiles of a sequence have the
 - If that leaves no more pieces than there are blocks, a part has at most 5/4 of a block's mean keys.
 - Otherwise the parts of the sequence's last tiles to start have at most 2/5 of them.
 
-But no part has fewer keys than `SPLIT_COST`.
+But no part has fewer keys than `SPLIT_COST`. With `batch_invariant=True` the same tiles are cut, into the fixed splits
+of `splits.py`: the last ones are a part each, as far as there are slots, and the first part has all before them.
 """
 
 from typing import NamedTuple
@@ -116,6 +117,7 @@ def _write(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> None:
     """One sequence's entries. `before` counts the entries, the slots and the cut tiles of the earlier ones."""
     request, holes = _checked_pages(request, requests, listing, PAGE)
@@ -123,18 +125,24 @@ def _write(
     count = tl.cdiv(queries * GROUP, ROWS) * parts
     for at in range(0, count, SECTION):
         entry = at + tl.arange(0, SECTION)
-        tile, part = entry // parts, entry % parts
+        if SPLIT is None:
+            tile, part = entry // parts, entry % parts
+        else:  # the first parts are the longest, so they start first
+            tile, part = entry % (count // parts), parts - 1 - entry // (count // parts)
         first = tl.maximum(end - queries + tile * ROWS // GROUP - requests.left, 0)
         last = tl.minimum(end - queries + (tile * ROWS + ROWS - 1) // GROUP + 1, end)
-        steps = tl.cdiv(tl.maximum(last - first, 0), KEYS)
-        cuts = [first + (steps // parts * n + tl.minimum(steps % parts, n)) * KEYS for n in (part, part + 1)]
+        if SPLIT is None:
+            steps = tl.cdiv(tl.maximum(last - first, 0), KEYS)
+            cuts = [first + (steps // parts * n + tl.minimum(steps % parts, n)) * KEYS for n in (part, part + 1)]
+        else:
+            cuts = [tl.maximum(tl.cdiv(last, SPLIT) - parts + n, 0) * SPLIT for n in (part, part + 1)]
         start = tl.where(part == 0, 0, tl.minimum(cuts[0], end))
         stop = tl.where(part == parts - 1, end, tl.minimum(cuts[1], end))
         merged = (parts > 1) & (request.end != BAD)  # each part of a bad tile writes the same NaN
-        slot = tl.where(merged, before[1] + entry, -1)
+        slot = tl.where(merged, before[1] + (entry if SPLIT is None else tile * parts + part), -1)
         pieces.write(listing.chunks, 1 + before[0] + entry, request, (tile, start, stop, slot, holes), entry < count)
         fields = tile, start, stop, slot, slot, tl.where(merged, parts, 0)
-        closes = (entry < count) & (parts > 1) & (part == parts - 1)
+        closes = (entry < count) & (parts > 1) & (part == (parts - 1 if SPLIT is None else 0))  # as `combine` takes it
         pieces.write(listing.cut_tiles, before[2] + tile, request, fields, closes)
 
 
@@ -146,6 +154,7 @@ def list_chunks(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> None:
     """Each block goes through all sequences, and the blocks take turns to write the chunks among them."""
     block, zero = tl.program_id(0), tl.program_id(0) * 0
@@ -163,11 +172,21 @@ def list_chunks(
         entries += tl.sum(tiles.count * _parts(tiles, listing, share, True))
     one_wave = entries <= listing.blocks // listing.heads
 
+    if SPLIT is not None:
+        rows, cut_count = zero, zero
+        for first in tl.range(-1, tl.where(keys > 0, requests.batch + 1, -1), SECTION, num_stages=1):
+            request, rows = pieces.next_requests(requests, first, rows)
+            tiles = _tiles(request, requests.left, listing, GROUP, ROWS)
+            cut_count += tl.sum(tl.where(_parts(tiles, listing, share, one_wave) > 1, tiles.count, 0))
+        most_parts = 2 * listing.most_cuts // tl.maximum(cut_count, 1)
+
     rows, totals = zero, (zero, zero, zero)
     for first in tl.range(-1, requests.batch + 1, SECTION, num_stages=1):
         request, rows = pieces.next_requests(requests, first, rows)
         tiles = _tiles(request, requests.left, listing, GROUP, ROWS)
         parts = _parts(tiles, listing, share, one_wave)
+        if SPLIT is not None:
+            parts = tl.where(parts > 1, tl.minimum(tl.cdiv(tiles.longest, SPLIT), most_parts), 1)
         cut = tl.where(parts > 1, tiles.count, 0)
         counts = tiles.count * parts, cut * parts, cut
         number = tl.cumsum((tiles.count > 0).to(tl.int32), 0)
@@ -175,7 +194,7 @@ def list_chunks(
             own = (number == wanted) & (tiles.count > 0)
             x = [tl.sum(tl.where(own, field, 0)) for field in (request[0], request[1], request[2], request[3], parts)]
             before = _added(totals, counts, number < wanted)
-            _write(Request(x[0], x[1], x[2], x[3]), x[4], before, requests, listing, PAGE, GROUP, ROWS, KEYS)
+            _write(Request(x[0], x[1], x[2], x[3]), x[4], before, requests, listing, PAGE, GROUP, ROWS, KEYS, SPLIT)
         totals = _added(totals, counts, True)
     if block == 0:
         tl.store(listing.chunks, totals[0])

@@ -113,7 +113,7 @@ def as_cached(problem: Problem) -> CacheProblem | None:
     if not at_the_end or not slots or problem.dropout_p or (problem.batch_invariant and problem.right):
         return None
     if tokens * problem.group > tables.FEW_ROWS:
-        if problem.left < LONG or slots - tokens < LONG or problem.batch_invariant:
+        if problem.left < LONG or slots - tokens < LONG:
             return None
         rows_an_sm = 256 if problem.key_mask is None else 64  # a mask keeps it on the slower decode kernel
         if q.numel() // q.shape[-1] >= rows_an_sm * device.current().processors:
@@ -180,10 +180,11 @@ def _empty_chunks(problem: CacheProblem, prefiller: Prefiller, lse: Tensor) -> C
     else:
         count = tile_count(problem, tokens * prefiller.group, prefiller.rows)
     cut_tiles, partials = None, lse
-    if not problem.batch_invariant and _keys(problem, prefiller.rows) >= 2 * SPLIT_COST.value:
+    if _keys(problem, prefiller.rows) >= 2 * SPLIT_COST.value:
         blocks, heads = _blocks_and_heads(problem, prefiller)
         cuts = most_cuts(blocks, heads)
         cut_tiles, count = lse.new_empty(cuts, PITCH.value, dtype=torch.int32), count + cuts
+        count += cuts if problem.batch_invariant else 0  # a part for each slot
         partials = lse.new_empty(2 * cuts, heads, prefiller.rows, problem.v_cache.shape[3] + EXTRA.value)
     return Chunks(lse.new_empty(1 + count, PITCH.value, dtype=torch.int32), count, cut_tiles, partials)
 
@@ -264,10 +265,11 @@ def _maxima(problem: CacheProblem, lse: Tensor, searched: bool) -> Tensor:
 
 def _schedule(problem: CacheProblem, decoder: Decoder, division: Division, *chunks: Any) -> None:
     """Without partial results, every tile costs 1, and so none is cut."""
-    unit, overhead, fixed = 2 * MAX_TOKENS, 1, {}
+    unit, overhead, slots = 2 * MAX_TOKENS, 1, None
     if division.pieces is not None and division.partials is not None:  # the sum of all costs must fit 31 bits
         unit, overhead = UNIT + division.pieces.shape[0] * _keys(problem, decoder.rows) // 2**30, OVERHEAD
-        fixed = {"slots": division.partials.shape[0], "SPLIT": SPLIT} if problem.batch_invariant else {}
+        slots = division.partials.shape[0]
+    fixed = {"slots": slots, "SPLIT": SPLIT} if problem.batch_invariant else {}
     blocks = each_call(min, problem.batch, 128) if division.pieces is None else division.tiles
     tiling = division.pieces, unit, overhead, problem.group, decoder.rows
     lists = (division.pieces is not None) + bool(chunks)

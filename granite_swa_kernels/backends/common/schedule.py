@@ -85,7 +85,7 @@ def _list_pieces(
             parts = tl.where((worker == closer) & (opener < closer), closer - opener + 1, 0)
             index = tl.where(begin <= low, worker, link + tile)
             fields = tile, start, stop, slot, following, parts
-            if SPLIT is not None:  # the slots follow the line, with two to spare for each tile that may be cut
+            if slots is not None:  # they follow the line, with two to spare for each tile that may be cut
                 first_slot = begin.to(tl.int64) * unit // SPLIT + 2 * tl.minimum(opener, link + tile - workers)
                 fields = _in_splits(fields, first_slot, (units + 1) * unit, slots, tiles, SPLIT)
             write(pieces, index, request, fields, tile < beyond)
@@ -131,4 +131,4 @@ def schedule(
         )
     elif chunks is not None:
         listing = Listing(chunks, cut_tiles, most_cuts, blocks, heads, table, pages)
-        list_chunks(requests, listing, PAGE, CHUNK_GROUP, CHUNK_ROWS, CHUNK_KEYS)
+        list_chunks(requests, listing, PAGE, CHUNK_GROUP, CHUNK_ROWS, CHUNK_KEYS, SPLIT)

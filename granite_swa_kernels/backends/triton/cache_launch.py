@@ -54,7 +54,8 @@ def merge_chunks(problem: CacheProblem, tensors: Tensors, chunks: Chunks) -> Non
         results = chunks.partials, tensors.out, tensors.lse, problem.sinks, chunks.cut_tiles
         sizes = 1, heads, problem.q.shape[-3], problem.v_cache.shape[3], problem.q.shape[-2] // heads
         blocks = chunks.cut_tiles.shape[0] * heads, min(rows, 32)
-        launch(combine, blocks, *results, *sizes, rows, problem.packed, 16, num_warps=1, **dependent.options())
+        merging = dependent.options() | arithmetic(problem)
+        launch(combine, blocks, *results, *sizes, rows, problem.packed, 16, num_warps=1, **merging)
 
 
 def _decode(tiles: Tiles, problem: CacheProblem, tensors: Tensors, division: Division) -> None:

@@ -82,15 +82,18 @@ def forward(
         if INVARIANT and SPLIT != UNBOUNDED and aligned(first, origin, SPLIT) == first:
             total, state = merged(total, state, v_gain), no_keys(ROWS, V_DIM)
         state = accumulate(state, x, v_tile, scoring, rows, first + keys.column, PRECISION, INVARIANT)
-    if batching.chunks is not None and not INVARIANT:
+    if INVARIANT:
+        state = merged(total, state, v_gain)
+    if batching.chunks is not None:
         slot = chunks.read(batching.chunks, block_number(batching, sizes) // heads).slot
         if slot >= 0:
             row = (slot * heads + rows.kv_head) * ROWS + tl.arange(0, ROWS)
-            store_partial(partials, row, rows.valid, state, scale_of(v_scale, sequence.batch, rows.kv_head), V_DIM)
+            gain = scale_of(None if INVARIANT else v_scale, sequence.batch, rows.kv_head)
+            store_partial(partials, row, rows.valid, state, gain, V_DIM)
             return
     sink = poisoned(load_sinks(sinks, rows.head), batching, sequence)
     if INVARIANT:
-        result, row_lse = finished(merged(total, state, v_gain), sink)
+        result, row_lse = finished(state, sink)
         store(at_rows(out, sequence, rows, V_DIM), result)
     else:
         factor, row_lse = finish(state.row_max, state.row_sum, sink)
