@@ -41,6 +41,15 @@ def packed_step(model):
     return output.logits, tiny.gradients(model)
 
 
+def check_packing_with_padding(model):
+    """Eager lets these documents see one another, so each is compared with itself alone."""
+    ids, mask = tiny.tokens(), tiny.rows("1111111111100", "1111111111111")
+    with torch.no_grad():
+        logits = model(ids, attention_mask=mask, position_ids=tiny.rows("0123450123401", "0120123456789")).logits
+        for row, span in ((0, slice(0, 6)), (0, slice(6, 11)), (1, slice(0, 3)), (1, slice(3, 13))):
+            tiny.assert_same(logits[row, span], model(ids[None, row, span]).logits[0])
+
+
 def padded_generation(model):
     return tiny.generate(model, tiny.tokens(), attention_mask=tiny.PADDING["left"])
 
@@ -50,6 +59,7 @@ def main():
     for name in ("flash_attention_2", "flash_attention_3", "flash_attention_4", f"{HUB}@main", HUB):
         model = build("granite_swa", name)
         tiny.assert_same(*beside_eager(model, packed_step))
+    check_packing_with_padding(model)
     tiny.assert_same_generation(*beside_eager(model, padded_generation))
     tiny.assert_same(
         *beside_eager(build("qwen3", "kernels-community/flash-attn2", use_sliding_window=True), packed_step)

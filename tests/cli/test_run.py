@@ -37,7 +37,7 @@ def outcome(make):
     with contextlib.redirect_stderr(io.StringIO()) as said:
         model = make()
     lines = [x.partition("granite-swa run: ")[2] for x in said.getvalue().splitlines() if "granite-swa run" in x]
-    fused = any(type(x).__module__.startswith("granite_swa_kernels") for x in model.modules())
+    fused = any(c.__module__.startswith("granite_swa_kernels") for x in model.modules() for c in type(x).__mro__)
     return model.config._attn_implementation, fused, *lines
 
 def multimodal():
