@@ -14,19 +14,19 @@ import granite_swa_kernels
 from granite_swa_kernels import oracle
 from granite_swa_kernels.cli.backend_log import Use
 from granite_swa_kernels.cli.calls import Layer
-from granite_swa_kernels.cli.check import parts, timings, training, verify
+from granite_swa_kernels.cli.check import command, parts, timings, training, verify
 from granite_swa_kernels.cli.check.report import Outcome, report
 from granite_swa_kernels.cli.check.size import Size
 from granite_swa_kernels.cli.main import main
-from granite_swa_kernels.cli.workers import Failure
+from granite_swa_kernels.cli.workers import Failure, Workers
 
 PACKAGE = Path(granite_swa_kernels.__file__).parent
 ON_A_CPU = Size.of(torch.device("cpu"), quick=True)
 
 
 def check(arguments, module="granite_swa_kernels", **environment):
-    command = [sys.executable, "-m", module, "check", *arguments.split()]
-    return subprocess.run(command, cwd=PACKAGE.parent, env=os.environ | environment, capture_output=True, text=True)
+    words = [sys.executable, "-m", module, "check", *arguments.split()]
+    return subprocess.run(words, cwd=PACKAGE.parent, env=os.environ | environment, capture_output=True, text=True)
 
 
 def rows(text):
@@ -61,9 +61,9 @@ def test_a_hung_or_dead_part_costs_one_line_and_a_cpu_checks_no_kernel(tmp_path)
 
 def test_an_unknown_word_is_refused_before_anything_runs(monkeypatch):
     monkeypatch.setenv("GRANITE_SWA_DISABLE", "hoper")
-    for command in ("check", "info"):
-        with pytest.raises(SystemExit, match=f"granite-swa {command}: GRANITE_SWA_DISABLE holds 'hoper'"):
-            main([command])
+    for name in ("check", "info"):
+        with pytest.raises(SystemExit, match=f"granite-swa {name}: GRANITE_SWA_DISABLE holds 'hoper'"):
+            main([name])
 
 
 @pytest.mark.parametrize(
@@ -151,13 +151,41 @@ def test_the_kernels_pass(sized):
 
 
 @pytest.mark.gpu
-def test_broken_kernels_fail_and_the_report_gives_the_way_round():
-    done = check("--quick --timeout 900 --only sign sinks", "tests.cli.damaged")
-    window = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
+@pytest.mark.parametrize(
+    ("part", "symptom"),
+    [("sign", "the rotated q is off by"), pytest.param("sinks", "out: largest error", marks=pytest.mark.slow)],
+)
+def test_a_broken_kernel_fails_and_the_report_gives_the_way_round(part, symptom):
+    done = check(f"--quick --timeout 900 --only {part}", "tests.cli.damaged")
+    culprit = "hopper" if (part, torch.cuda.get_device_capability()) == ("sinks", (9, 0)) else "triton"
     assert done.returncode == 1, done.stderr
-    assert re.search(r"\*\*sign\*\* FAILED: .*the rotated q is off by .* passed without `triton`", done.stdout)
-    assert re.search(rf"\*\*sinks\*\* FAILED: .*out: largest error .* passed without `{window}`", done.stdout)
-    assert f"\nexport GRANITE_SWA_DISABLE={','.join(sorted({window, 'triton'}))}\n" in done.stdout
+    assert re.search(rf"\*\*{part}\*\* FAILED: .*{symptom} .* passed without `{culprit}`", done.stdout)
+    assert f"\nexport GRANITE_SWA_DISABLE={culprit}\n" in done.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_quick_parts_launch_every_kernel(recorded, in_this_process):
+    """Those that the backends' source launches, but for torch's sinks, which `auto` does not need on sm_90."""
+    if recorded is None or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs the launches of a simulated sm_90")
+    source = "".join(path.read_text() for path in PACKAGE.glob("backends/**/*.py") if path.parent.name != "torch")
+    kernels = set(re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", source))
+    kernels &= set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+?)(?:_kernel)?,", source))
+    assert len(kernels) >= 19
+    for part in parts.QUICK.values():
+        part(Size.of(torch.device("cuda"), quick=True))
+    assert kernels - {launch.name for launch in recorded.launches} == set()
+
+
+@pytest.mark.gpu
+def test_workers_time_each_kernel_that_runs(monkeypatch):
+    monkeypatch.setattr(timings, "WORKS", [work := timings.Work(2, 1, 70)])
+    with Workers(1, timeout=900, preload=[command.__name__]) as workers:
+        times = command._time(workers)[work]
+    ran = {kernel for kernel, result in times.items() if not isinstance(result, Failure) and result > 0}
+    assert times.keys() == {"ours", "FlashAttention-2", "cuDNN"}
+    assert ran >= {"ours", "FlashAttention-2"}
 
 
 @pytest.mark.gpu

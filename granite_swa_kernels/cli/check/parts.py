@@ -46,6 +46,7 @@ QUICK: dict[str, Part] = {
     "ring": partial(serving.decode, queries=4, ring=True, window=WINDOW),
     "pages": partial(serving.decode, page_size=16),
     "fp8": partial(serving.decode, page_size=16, fp8=True),
+    "crowd": serving.crowd,
     "graph": serving.graph,
     "rope": training.rope,
 }

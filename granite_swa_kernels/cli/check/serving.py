@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from ...api import attention, attention_varlen
-from ..calls import CacheCall, Results, same_bits
+from ..calls import WINDOW, CacheCall, Results, same_bits
 from .size import Size
 from .verify import verify, watch
+
+_CROWD = 300
 
 
 def decode(
@@ -21,6 +23,13 @@ def decode(
 
 def prefill(size: Size, dim: int = 128, **cache: Any) -> None:
     call = _mixed(size, dim, **cache)
+    verify(call.run, call.check, size.repeats)
+
+
+def crowd(size: Size) -> None:
+    """A packed step of so many requests that one more kernel helps each block to find its own."""
+    lengths = [random.randint(2, 20 if size.quick else 200) for _ in range(_CROWD)]
+    call = CacheCall(size.layer(), lengths, [2] + [1] * (_CROWD - 1), window=WINDOW, page_size=16)
     verify(call.run, call.check, size.repeats)
 
 
