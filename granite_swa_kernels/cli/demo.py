@@ -62,6 +62,7 @@ def run(checkpoint: str | None, prompt: str | None, tokens: int | None, new_toke
     # On a CPU nothing compiles and `auto` has one choice, so a short warm-up is enough.
     warm_up = (ids, new_tokens) if device.type == "cuda" else (ids[:, :8], 2)
     uses: list[Use] = []
+    enable(model, replay=False)  # a graph cannot be watched
     with BackendLog(uses.append):
         _train(model, warm_up[0])
         _generate(model, *warm_up)
@@ -69,7 +70,7 @@ def run(checkpoint: str | None, prompt: str | None, tokens: int | None, new_toke
         passes = {use.which.replace("kvcache", "decode"): use.backend for use in uses if use.windowed == windowed}
         _row("backend", f"{'window' if windowed else 'full'} layers: " + ", ".join(map(" ".join, passes.items())))
 
-    fused = _measure(model, ids, new_tokens)
+    fused = _measure(enable(model, replay=True), ids, new_tokens)
     _row("decode step", path := decode_path(model))
     unreplayed = None
     if "not replayed" not in path:

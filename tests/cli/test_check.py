@@ -12,6 +12,7 @@ import torch
 
 import granite_swa_kernels
 from granite_swa_kernels import oracle
+from granite_swa_kernels.cli import calls
 from granite_swa_kernels.cli.backend_log import Use
 from granite_swa_kernels.cli.calls import Layer
 from granite_swa_kernels.cli.check import command, parts, timings, training, verify
@@ -108,6 +109,17 @@ def test_generate_fails_if_a_decode_step_is_wrong(fault, in_this_process, monkey
     monkeypatch.setattr(launch, "kvcache", wrong)
     with pytest.raises(AssertionError, match="logits are off"):
         parts.PARTS["generate"](ON_A_CPU)
+
+
+def test_the_invariant_part_fails_without_the_option(in_this_process, monkeypatch):
+    parts.PARTS["window-invariant"](ON_A_CPU)
+    monkeypatch.setattr(calls, "attention_with_kvcache", without_invariance)
+    with pytest.raises(AssertionError, match="give different bits"):
+        parts.PARTS["window-invariant"](ON_A_CPU)
+
+
+def without_invariance(**arguments):
+    return granite_swa_kernels.attention_with_kvcache(**arguments | {"batch_invariant": False})
 
 
 def test_the_report_names_no_path_or_host(monkeypatch):

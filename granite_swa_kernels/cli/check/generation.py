@@ -22,15 +22,14 @@ def generate(size: Size, batch: int) -> str | None:
     model = random_model(hidden_size=width, **heads, **scales).to(size.where, layer.dtype).eval()
     stock = copy.deepcopy(model)
     stock.set_attn_implementation("eager")
-    enable(model)
 
     length = WINDOW - 4 if size.quick else size.length  # the ring wraps round
     ids = torch.randint(model.config.vocab_size, (batch, length), device=size.where)
     starts = [37 * row % length for row in range(batch)]
     mask = (torch.arange(length) >= torch.tensor(starts)[:, None]).long().to(size.where)
     options = {"attention_mask": mask, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
-    watch(lambda: model.generate(ids, max_new_tokens=2, **options))  # nothing is replayed while it is watched
-    output = model.generate(ids, max_new_tokens=steps, **options)
+    watch(lambda: enable(model, replay=False).generate(ids, max_new_tokens=2, **options))  # a graph cannot be watched
+    output = enable(model, replay=True).generate(ids, max_new_tokens=steps, **options)
 
     @torch.no_grad()
     def logits(reference: Any) -> Tensor:

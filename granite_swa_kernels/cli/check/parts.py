@@ -32,6 +32,7 @@ def _generate(size: Size, batch: int) -> str | None:
 QUICK: dict[str, Part] = {
     "generate": partial(_generate, batch=1),
     "generate-batch": partial(_generate, batch=2),
+    "full-invariant": partial(serving.invariant, window=None),
     "window": partial(training.dense, window=WINDOW),
     "full": partial(training.dense, window=None),
     "window-packed": partial(training.packed, window=WINDOW),
@@ -62,6 +63,8 @@ PARTS: dict[str, Part] = QUICK | {
         for name, options in (_LAYERS | {"padded": {"padded": True}}).items()
         for work, window in (("window", WINDOW), ("full", None))
     },
+    "window-invariant": partial(serving.invariant, window=WINDOW),
+    "invariant-gradients": partial(training.dense, window=None, batch_invariant=True),
     "full-packed-long": partial(training.packed, window=None, long=True),
     "full-prefill-fp8": partial(serving.prefill, fp8=True),
     **{f"decode-{name}": partial(serving.decode, layer=layer) for name, layer in _LAYERS.items()},

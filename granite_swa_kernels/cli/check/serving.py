@@ -59,9 +59,10 @@ def invariant(size: Size, window: int | None) -> None:
     """With `batch_invariant=True`, a serving step must give its tokens the bits that a training pass gives them."""
     options: dict[str, Any] = {"window": window, "batch_invariant": True}
     lengths = _ragged(size, 1)
+    cache: dict[str, Any] = {"ring": True} if window else {"page_size": 16}
     steps = {
         "a step with prefill chunks": _mixed(size, **options),
-        "a decode step": CacheCall(size.layer(), lengths, [1] * len(lengths), ring=bool(window), **options),
+        "a decode step": CacheCall(size.layer(), lengths, [1] * len(lengths), **cache, **options),
     }
     for step, call in steps.items():
         verify(call.run, call.check, size.repeats)
@@ -75,17 +76,21 @@ def invariant(size: Size, window: int | None) -> None:
         if not (same_bits(served["out"], out[rows]) and same_bits(served["lse"], lse[:, rows])):
             raise AssertionError(f"{step} and a packed pass over the whole sequences give different bits")
 
-    last = slice(int(call.cu_k[-2]), None)
-    q, k, v = (x[None, last].requires_grad_() for x in (q, call.k, call.v))
+    first, pad = slice(lengths[0]), 37
+    q, k, v = (x[None, first].requires_grad_() for x in (q, call.k, call.v))
     alone = attention(q, k, v, call.sinks, **options)
-    if not same_bits(alone[0].detach(), out[last]):
-        raise AssertionError("a sequence gets different bits alone and packed")
+    q, k, v = (torch.nn.functional.pad(x.detach(), (0, 0, 0, 0, pad, 0)) for x in (q, k, v))
+    key_mask = torch.arange(k.shape[1], device=k.device)[None] >= pad
+    padded = attention(q, k, v, call.sinks, key_mask=key_mask, **options)
+    for way, found in (("alone", alone[0].detach()), ("padded", padded[0, pad:])):
+        if not same_bits(found, out[first]):
+            raise AssertionError(f"a sequence gets different bits {way} and packed")
 
 
 def _ragged(size: Size, least: int) -> list[int]:
     """One long sequence, which must be split, then one with nothing cached, and enough others to fill the GPU."""
     others = [random.randint(least, 2 * size.length) for _ in range(0 if size.quick else size.processors // 4)]
-    return [max(1000, 2 * size.length), least, *others, size.length]
+    return [max(1111, 2 * size.length), least, *others, size.length]
 
 
 def _mixed(size: Size, dim: int = 128, **options: Any) -> CacheCall:
