@@ -33,6 +33,7 @@ def launches(simulate, backend, lengths, **options):
     with simulate("sm_90", sm_count=SMS) as simulator:
         call.run(backend)
     assert not any(launch.spills for launch in simulator.launches)
+    assert_loads_whole_rows(max(simulator.launches, key=lambda launch: launch.read_bytes))
     return simulator.launches
 
 
@@ -146,7 +147,14 @@ def test_tiles_of_many_parts_and_of_few_are_merged(cache_backend, simulate, quer
 def test_packed_decodes_on_a_window_are_one_launch(cache_backend, simulate):
     with simulate("sm_90", sm_count=SMS) as simulator:
         on_shared_pages(RAGGED, [1] * 60 + [0, 4, 4, 100], True, window=128)(backend=cache_backend)
-    assert len(simulator.launches) == 1
+    (launch,) = simulator.launches
+    assert not launch.spills
+    assert_loads_whole_rows(launch)
+
+
+def assert_loads_whole_rows(launch):
+    """Triton loads one element at a time wherever it cannot tell that the rows are aligned."""
+    assert not [op for op in launch.by("opcode") if re.fullmatch(r"(ld|st)\.global\.[bu](8|16)", op)]
 
 
 def test_packed_decodes_on_a_window_are_linear_in_the_requests(cache_backend, simulate):

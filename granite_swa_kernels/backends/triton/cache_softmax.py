@@ -132,13 +132,18 @@ def softmax(
         holes = table is not None and names_no_page(kv, table, begin, end, PAGE, True)
     else:
         holes: tl.constexpr = True
-    for first in range(start, cached, KEYS):
+    # A loop that loads tiles counts from 0 in constant steps. Triton's analysis of alignment may give up on any other,
+    # for reasons far from the loop, and then loads one element at a time.
+    for offset in range(0, cached - start, KEYS):
+        first = start + offset
         shown = _shown(source, first, within(tl.arange(0, KEYS), first, begin, cached, INVARIANT), INVARIANT)
         slots = slots_of(kv, table, first, shown, PAGE, False, tl.maximum(first, begin) if INVARIANT else None)
         k_tile, v_tile = load(at_slots(k.cache, kv.head, slots, DIM)), load(at_slots(v.cache, kv.head, slots, V_DIM))
         state = _attend(state, queries, k_tile, v_tile, first, slots.present, holes, HAS_FP8, PRECISION, INVARIANT)
     if k.new is not None:
-        for first in tl.range(tl.maximum(start, cached if INVARIANT else kv.length), end, NEW, num_stages=1):
+        start = tl.maximum(start, cached if INVARIANT else kv.length)
+        for offset in tl.range(0, end - start, NEW, num_stages=1):
+            first = start + offset
             shown = _shown(source, first, within(tl.arange(0, NEW), first, begin, end, INVARIANT), INVARIANT)
             slots = slots_of(kv, table, first, shown, PAGE, True)
             if INVARIANT:

@@ -243,8 +243,9 @@ def append(
     PAGE: tl.constexpr,
 ) -> None:
     """Stores one of `parts` shares of the new tokens that the cache keeps."""
-    start, stop = tl.maximum(kv.length, kv.end - kv.capacity), kv.end
-    for first in tl.range(start + part * NEW_KEYS, stop, parts * NEW_KEYS, num_stages=1):
+    start, stop = tl.maximum(kv.length, kv.end - kv.capacity) + part * NEW_KEYS, kv.end
+    for step in tl.range(tl.cdiv(stop - start, parts * NEW_KEYS), num_stages=1):  # from 0, as in `cache_softmax.py`
+        first = start + step * parts * NEW_KEYS
         slots = slots_of(kv, table, first, tl.arange(0, NEW_KEYS) < stop - first, PAGE)
         store(at_slots(k.cache, kv.head, slots, DIM), load_new(k, kv, first, slots.present, DIM))
         store(at_slots(v.cache, kv.head, slots, V_DIM), load_new(v, kv, first, slots.present, V_DIM))

@@ -109,7 +109,8 @@ def _piece(
         base, total = aligned(seen, origin, SPLIT), no_keys(q_tile.shape[0], V_DIM)
         count = tl.where(piece.slot < 0, steps(base, rows.stop, SPLIT, 1), piece.parts if LISTED else start + 1)
         splits = (0, 1) if SPLIT == UNBOUNDED else (start, tl.where(stop == UNBOUNDED, count, stop))
-        for split in range(splits[0], splits[1]):
+        for n in range(splits[1] - splits[0]):  # from 0, as in `cache_softmax.py`
+            split = splits[0] + n
             end = tl.minimum(base + (split + 1) * SPLIT, rows.stop)
             begin = tl.minimum(tl.maximum(base + split * SPLIT, seen), end)
             state = softmax(queries, source, begin, end, origin, DIM, V_DIM, PAGE, HAS_FP8, PRECISION, KEYS)
