@@ -88,8 +88,8 @@ def forward(
         slot = chunks.read(batching.chunks, block_number(batching, sizes) // heads).slot
         if slot >= 0:
             row = (slot * heads + rows.kv_head) * ROWS + tl.arange(0, ROWS)
-            gain = scale_of(None if INVARIANT else v_scale, sequence.batch, rows.kv_head)
-            store_partial(partials, row, rows.valid, state, gain, V_DIM)
+            part_scale = scale_of(None if INVARIANT else v_scale, sequence.batch, rows.kv_head)
+            store_partial(partials, row, rows.valid, state, part_scale, V_DIM)
             return
     sink = poisoned(load_sinks(sinks, rows.head), batching, sequence)
     if INVARIANT:
