@@ -73,10 +73,12 @@ def compile_class(name, backend, masked, packed):
     else:
         out = attention(q, k, k, torch.zeros(5), **options)
     out.backward(out)
-    tightest = triton.runtime.driver.active.capability in (86, 90)  # for their tiles' shared memory
-    if work != "decode" and masked and backend == "triton" and tightest:  # a chunk among decodes
+    capability = triton.runtime.driver.active.capability
+    tightest = capability in (86, 90)  # for their tiles' shared memory
+    as_fp8 = (capability, name) == (100, "full/d128/16bit")  # Triton pipelines it differently, and no simulator runs it
+    if work != "decode" and masked and backend == "triton" and (tightest or as_fp8):  # a chunk among decodes
         paged = {"block_table": torch.zeros(2, 64, dtype=torch.int32), "cu_seqlens_q": torch.tensor([0, 1, 256])}
-        pool = k.view(16, 16, 1, -1)
+        pool = k.view(16, 16, 1, -1).to(torch.float8_e4m3fn if as_fp8 else dtype)
         attention_with_kvcache(q[0].detach(), pool, pool, 256, window=options["window"], backend=backend, **paged)
     if work == "decode":
         pages, mask = {"block_table": torch.zeros(1, 2, dtype=torch.int32)}, {"key_mask": key_mask}

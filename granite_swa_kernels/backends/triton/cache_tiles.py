@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from ..common.arguments import View
 from ..common.pieces import Request, Requests, new_tokens
@@ -202,10 +203,12 @@ def widen_once(x: tl.tensor, dtype: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.t
     """`widen` for a block whose warps all multiply by the whole tile: they share the work, through shared memory.
 
     Triton would have each warp widen all of it, but it moves no change of layout across a copy that is not pure.
+    From sm_100 to sm_110 the tile goes through shared memory anyway, and a loop with such a copy does not compile.
     """
+    TENSOR_MEMORY: tl.constexpr = cuda_capability_geq(10) and not cuda_capability_geq(12)
     if x.dtype == tl.uint8:
         x = widen(x, dtype, HAS_FP8)
-        if dtype == tl.float16 and not _INTERPRETED:
+        if dtype == tl.float16 and not _INTERPRETED and not TENSOR_MEMORY:
             x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float16, is_pure=False, pack=2)
     return x
 
