@@ -116,6 +116,8 @@ class Enabled(Mixin, name="model"):
     ) -> Any:
         given = model_kwargs.get(compat.CACHE)
         result = super()._prepare_cache_for_generation(config, model_kwargs, mode, *args, **kwargs)
+        if getattr(self, INVARIANT, False):  # on a static cache it would compile the step, which then rounds otherwise
+            config.disable_compile = True
         if self.config._attn_implementation != NAME or self.config.model_type not in FUSED_TYPES:
             return result
         cache: Any = model_kwargs.get(compat.CACHE)

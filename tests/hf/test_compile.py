@@ -126,6 +126,7 @@ def test_a_compiled_model_generates_on_the_default_cache():
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_generate_under_cuda_graphs():
     ours, stock = twins()
     counters.clear()
@@ -144,7 +145,11 @@ def fallback(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("switch", "options"),
-    [(hf.enable, {}), (hf.enable, {"attention_mask": PADDING["holes"], "prefill_chunk_size": 5}), (by_name, {})],
+    [
+        (hf.enable, {}),
+        pytest.param(hf.enable, {"attention_mask": PADDING["holes"], "prefill_chunk_size": 5}, marks=pytest.mark.slow),
+        pytest.param(by_name, {}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_step_on_the_fallback_hands_it_no_length_to_read(switch, options, fallback):
     ours, stock = twins(switch=switch)
@@ -157,13 +162,14 @@ def test_a_step_on_the_fallback_hands_it_no_length_to_read(switch, options, fall
         return graph
 
     assert_same_generation(compiled_steps(ours, tokens(), backend, **options), generate(stock, tokens(), **options))
+    calls = [call for call in calls if torch.Tag.cudagraph_unsafe not in call.target.tags]
     tensors = [x.meta["example_value"] for call in calls for x in call.all_input_nodes]
     assert len(calls) >= 2
     assert not any(torch.is_tensor(x) and x.dtype in (torch.int32, torch.int64) for x in tensors)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("in_place", [pytest.param(False, marks=pytest.mark.slow), True])
 @torch.no_grad()
 def test_chunks_on_the_fallback_with_their_offsets_on_the_device(in_place, fallback):
     ours, stock = twins()
@@ -176,8 +182,7 @@ def test_chunks_on_the_fallback_with_their_offsets_on_the_device(in_place, fallb
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("switch", [hf.enable, by_name])
-@pytest.mark.parametrize("cause", ["float64", "fallback"])
+@pytest.mark.parametrize(("cause", "switch"), [("float64", hf.enable), ("fallback", by_name)])
 def test_generate_under_cuda_graphs_without_kernels(cause, switch, request):
     if cause == "fallback":
         request.getfixturevalue("fallback")

@@ -97,12 +97,12 @@ def _transposed(model):
     [
         lambda: twins()[0],
         lambda: rounded(torch.bfloat16, attention_bias=True)[0],
-        lambda: hf.enable(rounded(torch.bfloat16)[0], batch_invariant=True),
+        lambda: rounded(torch.bfloat16, mlp_bias=True)[0],
         lambda: rounded(torch.bfloat16, hidden_act="gelu")[0],
         lambda: _transposed(rounded(torch.bfloat16)[0]),
         lambda: with_lora(rounded(torch.bfloat16)[0]),
     ],
-    ids=["float32", "attention_bias", "batch_invariant", "gelu", "transposed", "lora"],
+    ids=["float32", "attention_bias", "mlp_bias", "gelu", "transposed", "lora"],
 )
 def test_anything_else_keeps_its_modules(make, graphs, monkeypatch):
     monkeypatch.setattr(fused_step, "project", None)

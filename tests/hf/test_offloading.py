@@ -11,9 +11,6 @@ from .tiny import CACHE, PADDING, assert_same, assert_same_generation, by_name, 
 
 LAYERS = {"num_hidden_layers": 4, "layer_types": ["full_attention", "sliding_attention"] * 2}
 KINDS = pytest.mark.parametrize("kind", ["offloaded", "offloaded_static"])
-COMPILED = pytest.param(
-    "compiled", marks=pytest.mark.xfail(reason="cudasim does not survive a graph break", strict=False)
-)
 pytestmark = pytest.mark.gpu
 
 
@@ -28,7 +25,7 @@ def test_generate(switch, kind, options):
     assert_same_generation(generate(ours, tokens(), cache_implementation=kind, **options), expected)
 
 
-@pytest.mark.parametrize("case", ["plain", "one-layer", "4d-mask", COMPILED])
+@pytest.mark.parametrize("case", ["plain", "one-layer", "4d-mask", "compiled"])
 @torch.no_grad()
 def test_after_each_attention_the_two_streams_wait_for_each_other(case, monkeypatch):
     one = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}

@@ -147,6 +147,7 @@ def test_a_static_cache_whose_length_only_the_device_knows():
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("inputs", [{}, {"cu_seq_lens_q": CU_SEQ_LENS, "cu_seq_lens_k": CU_SEQ_LENS}])
 def test_the_fallback_reads_its_documents_outside_cuda_graphs(inputs, fallback):  # noqa: F811
     ours, stock = twins()
@@ -180,14 +181,15 @@ def test_a_captured_forward_finds_the_documents_of_each_replay(switch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("use_cache", "length", "message"), [(True, 13, "position_ids restart"), (False, 200, "too many short documents")]
+    ("masked", "length", "message"), [(True, 13, "position_ids restart"), (False, 200, "too many short documents")]
 )
 @torch.no_grad()
-def test_a_captured_forward_asserts_what_it_cannot_serve(use_cache, length, message, recorded):
+def test_a_captured_forward_asserts_what_it_cannot_serve(masked, length, message, recorded):
     if recorded is None:
         pytest.skip("on a real GPU, a failed assertion ends the CUDA context")
     ours, ids, positions = twins()[0], tokens(1, length), SLOTS[:, :length].clone()
-    graph, _ = captured(lambda: ours(ids, position_ids=positions, use_cache=use_cache).logits)
+    mask = torch.ones_like(ids) if masked else None
+    graph, _ = captured(lambda: ours(ids, position_ids=positions, attention_mask=mask, use_cache=False).logits)
     positions %= 2
     with pytest.raises(RuntimeError, match=message):
         graph.replay()

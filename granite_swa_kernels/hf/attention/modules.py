@@ -113,8 +113,10 @@ class FusedNorm(_Fused, name="norm"):
 class FusedLayer(_Fused, name="layer"):
     def forward(self: Any, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
         rounds_alpha = hidden_states.is_cpu and hidden_states.element_size() < 4  # to 16 bits, which would bias the sum
-        # Inductor fuses the parent's sums, and fails on a dynamic `alpha` under checkpointing.
-        if args or rounds_alpha or torch.compiler.is_compiling() or not self._is_on():
+        # Inductor fuses the parent's sums, and fails on a dynamic `alpha` under checkpointing. And on a CPU, how a sum
+        # with `alpha` is rounded depends on its place in the batch.
+        plain = rounds_alpha or torch.compiler.is_compiling() or self._granite_swa_batch_invariant
+        if args or plain or not self._is_on():
             return super().forward(hidden_states, *args, **options)
         options, parts = {"attention_mask": None, "position_embeddings": None, **options}, self._modules
         out, _ = parts["self_attn"](hidden_states=parts["input_layernorm"](hidden_states), **options)
