@@ -232,11 +232,12 @@ def _divide(problem: CacheProblem, decoder: Decoder, prefills: bool, lse: Tensor
     pieces, partials, width = None, None, problem.v_cache.shape[3] + EXTRA.value
     if listed:
         workers = _splits(int(heads), 4 * resident, resident, 2 * resident // int(heads))
-        pieces = lse.new_empty(workers + tiles, PITCH.value, dtype=torch.int32)
         slots = 2 * workers
-        if problem.batch_invariant:  # a packed call's other tiles are mostly those of chunks
-            shared = problem.batch if prefills else tiles
-            slots = slot_count(shared, _keys(problem, decoder.rows), heads * decoder.rows * width)
+        if problem.batch_invariant and work > 1:
+            workers *= 2  # whole splits make the shares uneven, and a second wave of blocks fills the gaps
+            decodes = each_call(max, problem.batch - 1, 1) if prefills else tiles  # beside chunks, a tile each
+            slots = slot_count(decodes, _keys(problem, decoder.rows), heads * decoder.rows * width)
+        pieces = lse.new_empty(workers + tiles, PITCH.value, dtype=torch.int32)
         tiles, splits = workers, 1
         partials = lse.new_empty(slots, heads, decoder.rows, width) if work > 1 else None
     elif tiles and splits > 1:
