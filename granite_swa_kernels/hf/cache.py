@@ -10,13 +10,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, DynamicCache, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer
+
+from .patches import Originals
 
 AnyCache = TypeVar("AnyCache", bound=Cache)
 # A full layer that runs out of slots takes this many spare ones, or this share of its tokens if that is more.
 SPARE_SLOTS = 128
 SPARE_SHARE = 64
+_KINDS = DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, StaticCache, StaticLayer, StaticSlidingWindowLayer
+_UPDATES = Originals(*((kind, "update") for kind in _KINDS))
 
 
 class Slots(NamedTuple):
@@ -244,6 +248,11 @@ class FixedRingLayer(FixedLayer):
         if tokens_to_remove and self.cumulative_length > self.max_cache_len:
             raise RuntimeError("a static cache cannot be cropped once the text is longer than the window")
         super().crop(tokens_to_remove)
+
+
+def is_plain(cache: Any, *kinds: type) -> bool:
+    """Whether it is of one of these classes, stays on the device, and has no patch that an append would skip."""
+    return type(cache) in kinds and not cache.offloading and "update" not in vars(cache) and _UPDATES.intact()
 
 
 def in_place(cache: AnyCache) -> AnyCache:

@@ -20,7 +20,7 @@ from .attention.functions import INVARIANT, OFFLOADED
 from .attention.mask import Mask
 from .attention.modules import fuse
 from .attention.packing import FOUND, Found, find_before_masks
-from .cache import in_place
+from .cache import in_place, is_plain
 from .configs import FUSED_TYPES, MODEL_TYPES, NAME, OwnConfig, configured, copy_configs
 from .generation.replay import OTHER_LOOP, Replaying, skip
 from .integrations.liger import apply as apply_liger
@@ -46,6 +46,7 @@ def enable(model: Model, *, liger: bool = False, replay: bool = True, batch_inva
             raise TypeError(f"{name} must be True or False, got {value!r}")
     if outer.config._attn_implementation != NAME and not outer._can_set_attn_implementation():
         raise ValueError(f"{type(outer).__name__} does not use transformers' attention interface")
+    adopt_loaded(outer)
     if liger:
         apply_liger(outer)
     if not isinstance(outer, Enabled):
@@ -55,7 +56,6 @@ def enable(model: Model, *, liger: bool = False, replay: bool = True, batch_inva
     vars(outer)["_granite_swa_replays"] = replay
     for module in configured(outer):
         vars(module)[INVARIANT] = batch_invariant
-    adopt_loaded(outer)
     return model
 
 
@@ -124,7 +124,7 @@ class Enabled(Mixin, name="model"):
         rolls_back = config.is_assistant or mode == GenerationMode.ASSISTED_GENERATION
         kinds = (DynamicCache,) if rolls_back else (DynamicCache, StaticCache)
         # Attention weights have a column for each slot, so they keep transformers' slots.
-        if given is None and type(cache) in kinds and not cache.offloading and not config.output_attentions:
+        if given is None and is_plain(cache, *kinds) and not config.output_attentions:
             in_place(cache)
         if rolls_back or not isinstance(self, Replaying):
             skip(self, OTHER_LOOP)
@@ -138,7 +138,8 @@ def _cache_keywords(model: Any, given: dict[str, Any]) -> dict[str, Any]:
     if model.training or torch.is_grad_enabled() or is_tracing() or model.config.model_type not in FUSED_TYPES:
         return {}
     use_cache = model.config.use_cache if given.get("use_cache") is None else given["use_cache"]
-    return {compat.cache_keyword(given): in_place(DynamicCache(config=model.config))} if use_cache else {}
+    cache = DynamicCache(config=model.config) if use_cache else None
+    return {compat.cache_keyword(given): in_place(cache)} if cache is not None and is_plain(cache, DynamicCache) else {}
 
 
 def _documents(model: Any, args: tuple[Any, ...], given: dict[str, Any]) -> Found | None:

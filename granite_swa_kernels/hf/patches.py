@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from transformers import GenerationMixin
 
 _LIBRARIES = ("torch.", "transformers.", "kernels.")
 # transformers leaves these on a model that was ever asked for hidden states, or that checkpoints. They change nothing.
 _IDLE_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
+# accelerate, and so `Trainer`, leaves a model's forward under autocast, with its outputs cast to float32.
+_MIXED_PRECISION = ("accelerate.utils.operations", "torch.amp.autocast_mode")
 
 
 class Originals:
@@ -35,7 +38,7 @@ def global_hooks() -> list[Any]:
 
 
 def forward_is_replaced(module: nn.Module) -> bool:
-    """Whether this one module has a `forward` other than its class's, or the hub kernel that stands for that."""
+    """Whether this one module has a `forward` other than its class's. A hub kernel and mixed precision do not count."""
     forward: Any = vars(module).get("forward")
     hub: Any = vars(module).get("_kernel_repo")
     if getattr(forward, "__self__", None) is not module:
@@ -43,20 +46,29 @@ def forward_is_replaced(module: nn.Module) -> bool:
     function = forward.__func__
     if "kernels-community/" in str(hub) and getattr(function, "__qualname__", "") == f"{hub.layer_name}.forward":
         return False
-    return function is not type(module).forward
+    while isinstance(module, GenerationMixin) and next(homes(function), None) in _MIXED_PRECISION:
+        function = getattr(function, "__wrapped__", None)
+    return function not in _wrappings(type(module).forward)  # accelerate's `unwrap_model` strips the decorators
 
 
 def homes(function: Any) -> Iterator[str]:
     """The modules of a function's decorators, then its own. `functools.wraps` copies `__module__`, but no globals."""
+    return (getattr(x, "__globals__", {}).get("__name__", type(x).__module__) for x in _wrappings(function))
+
+
+def _wrappings(function: Any) -> Iterator[Any]:
     while function is not None:
-        yield getattr(function, "__globals__", {}).get("__name__", "")
+        yield function
         function = getattr(function, "__wrapped__", None)
 
 
 def _is_original(owner: Any, name: str) -> bool:
+    if isinstance(owner, type):
+        owner = next(x for x in owner.__mro__ if name in vars(x))
     function, home = getattr(owner, name), owner.__module__ if isinstance(owner, type) else owner.__name__
     if isinstance(function, nn.Module):  # the `kernels` package turns a function into one
         return hasattr(function, "kernel_layer_name") and type(function).__module__.startswith((home, "kernels."))
     found = list(homes(function))
     own = f"{owner.__qualname__}.{name}" if isinstance(owner, type) else name
-    return all(x.startswith(_LIBRARIES) for x in found) and (found[-1], function.__qualname__) == (home, own)
+    name = getattr(function, "__qualname__", "")
+    return all(x.startswith(_LIBRARIES) for x in found) and (found[-1], name) == (home, own)

@@ -231,13 +231,37 @@ def test_the_wrappers_from_pretrained_keeps_the_base_beside_an_adapter(saved):
 
 @pytest.mark.parametrize("switch", [hf.enable, hf.train_sinks])
 @pytest.mark.parametrize("load", [load_stock, lambda folder: peft.PeftModel.from_pretrained(stock_model(), folder)])
-def test_an_adapter_that_was_loaded_first_keeps_its_sinks_and_reports_the_lost_base(load, switch, saved, tmp_path):
+def test_an_adapter_that_was_loaded_first_keeps_its_sinks_and_refuses_the_lost_base(load, switch, saved, tmp_path):
     root, expected = saved
     switch(load(root / "plain"))
-    with pytest.warns(UserWarning, match="replaced the base model's sinks"):
-        model = switch(load(root / "first"))
+    model = switch(load(root / "first"))
     model.save_pretrained(tmp_path)
     assert_same(without_this_package(tmp_path), expected["first"])
+    assert_same(logits(model), expected["first"])
+    model.delete_adapter("default")
+    with pytest.raises(RuntimeError, match="enable before you load"):
+        model.get_decoder()(tokens())
+
+
+def test_adapters_that_were_loaded_first_merge_but_give_neither_the_base_nor_each_others_sinks(saved):
+    root, expected = saved
+    model = hf.enable(peft.PeftModel.from_pretrained(stock_model(), root / "first"))
+    with model.disable_adapter(), pytest.raises(RuntimeError, match="PEFT overwrote"):
+        logits(model)
+    with pytest.raises(RuntimeError, match="PEFT overwrote"):
+        copy.deepcopy(model).unload()
+    assert_same(logits(model.merge_and_unload()), expected["first"])
+    model = peft.PeftModel.from_pretrained(stock_model(), root / "first")
+    model.load_adapter(root / "first", "again")
+    with pytest.raises(ValueError, match="each other's sinks"):
+        hf.enable(model)
+
+
+def test_a_load_that_fails_freezes_nothing(tmp_path):
+    model = hf.enable(stock_model())
+    with pytest.raises(ValueError, match="adapter"):
+        model.load_adapter(str(tmp_path))
+    assert all(x.requires_grad for x in model.parameters())
 
 
 @pytest.mark.parametrize("copied", ["layers.0.self_attn", "self_attn"])

@@ -1,5 +1,7 @@
 """What users do on a GPU, with transformers' hub layers on: the fast step is kept, or its loss is said once."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -97,6 +99,19 @@ def test_a_trainer_on_every_gpu_and_then_generate(folder, graphs, tmp_path):
     assert_same(*(model.state_dict() for model in models))
     generate(models[0].bfloat16().eval(), tokens(1))
     assert hf.decode_path(models[0]) == FUSED
+
+
+@pytest.mark.parametrize(("dtype", "path"), [(torch.bfloat16, FUSED), (torch.float32, REPLAYED)])
+def test_the_mixed_precision_that_a_trainer_leaves_on_the_model(dtype, path, folder, graphs, said, request):
+    accelerate = pytest.importorskip("accelerate")
+    reset = functools.partial(accelerate.state.AcceleratorState._reset_state, True)
+    reset(), request.addfinalizer(reset)
+    accelerator = accelerate.Accelerator(mixed_precision="bf16")
+    ours = accelerator.prepare(hf.enable(load(folder)).to(dtype))
+    assert_within_twice_stocks_error(generate(ours, tokens(1)), load(folder).cuda())
+    assert hf.decode_path(ours) == path
+    generate(accelerator.unwrap_model(ours, keep_fp32_wrapper=False), tokens(1))
+    assert (hf.decode_path(ours), said) == (path, [])
 
 
 @pytest.mark.slow

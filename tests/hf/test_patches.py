@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.cohere import modeling_cohere
 from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
@@ -21,7 +22,7 @@ from .test_fused_step import FUSED, assert_within_twice_stocks_error, rounded
 from .test_other_models import EXPERTS
 from .test_replay import generate as generate_long
 from .test_rope import rotations
-from .tiny import assert_same, assert_same_generation, assert_same_step, generate, stock_model, tokens, twins
+from .tiny import CACHE, assert_same, assert_same_generation, assert_same_step, generate, stock_model, tokens, twins
 
 
 def halved(function):
@@ -56,6 +57,23 @@ def test_a_patch_gives_the_patched_result(name, when, monkeypatch):
         assert_same_step(ours, stock, ids)
         assert_same_generation(generate(ours, ids), generate(stock, ids))
     assert len(rotations(ours)) == 4
+
+
+def test_a_patch_of_attention_gets_the_keywords_that_transformers_passes(monkeypatch):
+    def patched(self, forward=granite.GraniteSWAAttention.forward, **given):
+        return forward(self, **given | {"hidden_states": given["hidden_states"] / 2})
+
+    monkeypatch.setattr(granite.GraniteSWAAttention, "forward", patched)
+    assert_same_generation(*(generate(model, tokens()) for model in twins()))
+
+
+@pytest.mark.parametrize("owner", [DynamicCache, DynamicLayer])
+@torch.no_grad()
+def test_a_patch_of_the_caches_update_sees_every_token(owner, monkeypatch):
+    (ours, stock), ids = twins(), tokens()
+    monkeypatch.setattr(owner, "update", halved(owner.update))
+    assert_same_generation(generate_long(ours), generate_long(stock))
+    assert_same(*(x(ids[:, :1], **{CACHE: getattr(x(ids), CACHE)}).logits for x in (ours, stock)))
 
 
 def test_a_patch_from_before_the_import_is_found_even_if_it_is_transformers_own(monkeypatch):

@@ -78,7 +78,7 @@ def with_lora(model, **options):
         {"do_sample": True, "top_p": 0.9, "num_return_sequences": 2},
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "logits_processor": [lambda ids, x: x.roll(1, 1)]},
         pytest.param({"num_beams": 2, "do_sample": True, "attention_mask": PADDING["left"]}, marks=pytest.mark.core),
-        {"prefill_chunk_size": 5},
+        {"prefill_chunk_size": 3},
     ],
     ids=lambda options: "-".join(options) or "plain",
 )

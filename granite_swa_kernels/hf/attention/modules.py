@@ -48,8 +48,9 @@ class FusedAttention(_Fused, name="attention"):
         **options: Any,
     ) -> Any:
         cache, own_mask = options.pop(compat.CACHE, past_key_values), isinstance(attention_mask, Mask)
-        if not self._is_on():
-            return super().forward(hidden_states, position_embeddings, attention_mask, cache, **options)
+        if not self._is_on():  # by keyword, as the decoder layer calls it: a patch may look there
+            options |= {"position_embeddings": position_embeddings, "attention_mask": attention_mask}
+            return super().forward(hidden_states=hidden_states, **options, **{compat.CACHE: cache})
 
         parts, (batch, tokens, _), dim = self._modules, hidden_states.shape, self.head_dim
         q = parts["q_proj"](hidden_states).view(batch, tokens, -1, dim)

@@ -16,7 +16,7 @@ from transformers.integrations import moe
 from .. import patches
 from ..attention.mask import takes_fallback
 from ..attention.modules import appends_in_place
-from ..cache import GrowingLayer, RingLayer
+from ..cache import GrowingLayer, RingLayer, is_plain
 from ..compat import CACHE
 from ..configs import NAME
 from ..mixins import Mixin
@@ -55,9 +55,9 @@ def of_call(model: Any, inputs: dict[str, Any]) -> Iterator[str]:
     for name in inputs.keys() - _KNOWN_INPUTS - _KNOWN_OPTIONS - set(_OUTPUTS):
         if inputs[name] is not None:
             yield f"the call has {name}"
-    cache = inputs.get(CACHE)
-    if type(cache) is not DynamicCache or cache.offloading or not {*map(type, cache.layers)} <= _CACHE_LAYERS:
-        yield "the cache is not a DynamicCache that stays on the device"
+    cache: Any = inputs.get(CACHE)
+    if not is_plain(cache, DynamicCache) or not {*map(type, cache.layers)} <= _CACHE_LAYERS:
+        yield "the cache is not a DynamicCache that stays on the device, or its update is patched"
     elif (mask := inputs.get("attention_mask")) is not None and mask.shape[1:] != (cache.get_seq_length() + 1,):
         yield "the attention mask does not end where the cache does"
     modes = torch.overrides._get_current_function_mode_stack()
@@ -83,7 +83,7 @@ def _of_module(module: Any, own: dict[str, Any], device: torch.device, batch: in
     if "__call__" in own or own.get("_compiled_call_impl"):
         return "is compiled"
     if "forward" in own and patches.forward_is_replaced(module):
-        return "has a wrapped forward, as from a device_map over several devices or accelerate's mixed precision"
+        return "has a wrapped forward, as from a device_map over several devices"
     if (own["_forward_hooks"] or own["_forward_pre_hooks"]) and patches.is_hooked(module):
         return "has a hook"
     for tensors in (own["_parameters"], own["_buffers"]):

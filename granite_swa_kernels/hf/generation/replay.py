@@ -71,8 +71,9 @@ class Replaying(Mixin, name="replay"):
     @functools.wraps(GenerationMixin.prepare_inputs_for_generation)  # `generate` checks its keywords against it
     def prepare_inputs_for_generation(self, *args: Any, **inputs: Any) -> Any:
         replay = inputs.pop(_REPLAY, None)
-        is_step = replay is not None and "is_first_iteration" not in inputs  # only the prefill passes that
-        if is_step and (logits := replay(args[0], inputs)) is not None:
+        # A prefill passes the first of these keywords or, in chunks under transformers 5.17, neither.
+        is_step = "is_first_iteration" not in inputs and "next_sequence_length" in inputs
+        if replay is not None and is_step and (logits := replay(args[0], inputs)) is not None:
             return {_OUTPUT: CausalLMOutputWithPast(logits=logits, **{CACHE: inputs[CACHE]})}
         return super().prepare_inputs_for_generation(*args, **inputs)
 
@@ -184,6 +185,9 @@ class Replay:
         if obstacle := next(found, None):
             return self._stop(obstacle)
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else model.dtype
+        if "forward" in vars(model):  # autocast begins inside it, so only what it has cached shows the dtype
+            dtype = inputs[CACHE].layers[0].keys.dtype
+            fused = fused and dtype == model.dtype
         if not step.reserve(in_place(inputs[CACHE]), batch, dtype):
             return self._stop("the cache cannot be appended to in place")
         self._snapshot = Snapshot(modules)

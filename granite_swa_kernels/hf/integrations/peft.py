@@ -32,8 +32,7 @@ def train_sinks(model: Model) -> Model:
         raise ValueError(f"train_sinks found no sinks in this {type(model).__name__}")
     if len(active) != 1:
         raise ValueError(f"train_sinks needs one active adapter, got {active}: call set_adapter first")
-    if not isinstance(base, AdapterMixin):
-        adopt_loaded(base)
+    adopt_loaded(base)
     for own in _give(base, active[0], _layers(base)):
         own.requires_grad_()
     for tuner in holders[:-1]:
@@ -43,15 +42,15 @@ def train_sinks(model: Model) -> Model:
 
 def adopt_loaded(model: Any) -> None:
     """Without `AdapterMixin`, PEFT writes a file's sinks over the base model's. The file's config says that it did."""
-    layers = _layers(model, Tensor)
-    for adapter, config in vars(model).get("peft_config", {}).items():
-        if layers and "sinks" in (getattr(config, "modules_to_save", None) or ()) and _adapter_layer(model):
-            _give(model, adapter, layers)
-            warnings.warn(
-                f"The adapter {adapter!r} has replaced the base model's sinks, so disabling it does not give the base "
-                "model. To keep both, call granite_swa_kernels.enable before loading the adapter.",
-                stacklevel=3,
-            )
+    configs = {} if isinstance(model, AdapterMixin) else vars(model).get("peft_config", {})
+    loaded = [name for name, config in configs.items() if "sinks" in (getattr(config, "modules_to_save", None) or ())]
+    if not (loaded and _adapter_layer(model) and (layers := _layers(model, Tensor))):
+        return
+    if len(loaded) > 1:
+        raise ValueError(f"the adapters {loaded} have overwritten each other's sinks: call enable before you load them")
+    _give(model, loaded[0], layers)
+    for layer in layers:
+        layer.sinks.base_is_lost = True
 
 
 class AdapterMixin(Mixin, name="adapters"):
@@ -90,7 +89,9 @@ class AdapterMixin(Mixin, name="adapters"):
             loaded = {layer: layer.sinks for layer in before if layer.sinks is not stand_ins[layer]}
         finally:
             for layer, sinks in before.items():
-                _replace(layer, sinks.requires_grad_(False) if isinstance(sinks, Tensor) else sinks)
+                _replace(layer, sinks)
+        for layer in _layers(self, Tensor):
+            layer.sinks.requires_grad_(False)  # PEFT has frozen the stand-in
         adapter = adapter_name or "default"
         for own, sinks in zip(_give(self, adapter, list(loaded)), loaded.values(), strict=True):
             own.detach().copy_(sinks.detach())
@@ -117,7 +118,8 @@ class AdapterMixin(Mixin, name="adapters"):
         """Deleting the config is PEFT's last step in removing all adapters. The sinks become parameters again."""
         super().__delattr__(name)
         for layer in _layers(self, nn.Module) if name == "peft_config" else ():
-            _replace(layer, getattr(layer.sinks, "original_module", layer.sinks).sinks)
+            if not getattr(layer.sinks, "base_is_lost", False):
+                _replace(layer, getattr(layer.sinks, "original_module", layer.sinks).sinks)
 
 
 class ConvertsSinks(Mixin, name="converts_sinks"):

@@ -31,6 +31,7 @@ class AdapterSinks(Mixin, name="adapter_sinks"):
     """Calling it gives the sinks in force: the active adapter's if that has any, and otherwise the base model's."""
 
     other_param_names = ("modules_to_save",)  # they are no part of `get_base_model_state_dict`
+    base_is_lost = False
 
     def forward(self: Any, adapter_names: list[str] | None = None) -> Any:
         active = self._holder([] if self.disable_adapters else self.merged_adapters or self.active_adapters)
@@ -39,7 +40,13 @@ class AdapterSinks(Mixin, name="adapter_sinks"):
         return active.sinks
 
     def _holder(self: Any, names: list[str]) -> Any:
-        return next((self.modules_to_save[x] for x in names if x in self.modules_to_save), self.original_module)
+        own = next((self.modules_to_save[x] for x in names if x in self.modules_to_save), None)
+        if own is None and self.base_is_lost:
+            raise RuntimeError(
+                "this needs the base model's sinks, which PEFT overwrote with an adapter's. "
+                "Call granite_swa_kernels.enable before you load the adapter, which keeps both"
+            )
+        return self.original_module if own is None else own
 
     def __getattr__(self: Any, name: str) -> Any:
         """transformers' own attention functions take this module for the tensor, as in `sinks.view(1, -1, 1)`."""
