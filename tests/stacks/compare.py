@@ -30,6 +30,7 @@ ENVIRONMENT = {
     "WANDB_ERROR_REPORTING": "false",
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
+    "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     "HF_HOME": "hub",
     "VERL_USE_EXTERNAL_MODULES": "verl_on_cpu",
     "VERL_ENGINE_DEVICE": "cuda",
@@ -76,7 +77,7 @@ def axolotl(folder, documents, attention):
         "output_dir": "out",
     }
     (folder / "config.yml").write_text(json.dumps(config))
-    return ["-m", "axolotl.cli.train", "config.yml"]
+    return ["axolotl", "train", "config.yml"]
 
 
 def verl(folder, documents, attention):
