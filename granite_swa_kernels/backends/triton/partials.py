@@ -53,17 +53,14 @@ def _in_order(
     """Merges one row after another, as the forward kernel does its splits. It loads `PARTS` of them at a time."""
     total = no_keys(1, V_DIM)
     for done in range(0, parts, PARTS):
-        loaded: tl.tuple = ()
+        x: tl.tuple = ()  # flat, since Triton 3.6 drops the names of a tuple in a tuple
         for i in tl.static_range(PARTS):
             part = done + i + tl.arange(0, 1)
             row, valid = (part.to(tl.int64) * stride + first) * (V_DIM + EXTRA), part < parts
-            row_max, row_sum = (
-                tl.load(partials + row + V_DIM, valid, NO_MAX),
-                tl.load(partials + row + V_DIM + 1, valid, 0.0),
-            )
-            loaded += (Running(row_max, row_sum, load(place(partials, row, valid, V_DIM))),)
-        for i in tl.static_range(PARTS):
-            total = merged(total, loaded[i], None)
+            x += (tl.load(partials + row + V_DIM, valid, NO_MAX), tl.load(partials + row + V_DIM + 1, valid, 0.0))
+            x += (load(place(partials, row, valid, V_DIM)),)
+        for i in tl.static_range(0, 3 * PARTS, 3):
+            total = merged(total, Running(x[i], x[i + 1], x[i + 2]), None)
     return total
 
 
