@@ -68,7 +68,7 @@ class Chunks(NamedTuple):
     """The forward kernel's work, from `chunks.py`."""
 
     entries: Tensor
-    count: int  # the most that there can be
+    most_entries: int
     cut_tiles: Tensor | None  # None if the shapes show that no tile is long enough to cut
     partials: Tensor  # float32 [slots, blocks an entry, a tile's rows, Dv + EXTRA]; a placeholder if nothing is cut
 

@@ -62,7 +62,7 @@ def _decoder(problem: CacheProblem) -> Decoder:
 
 def _prefill(problem: CacheProblem, tensors: Tensors, chunks: Chunks) -> None:
     batching, sizes = decoding.batching(problem, chunks), decoding.sizes(problem)
-    _forward(problem, tensors, batching, sizes, chunks.count, chunks.partials)
+    _forward(problem, tensors, batching, sizes, chunks.most_entries, chunks.partials)
     merge_chunks(problem, tensors, chunks)
 
 

@@ -96,7 +96,7 @@ def _prefill(tiles: Tiles, problem: CacheProblem, tensors: Tensors, chunks: Chun
     shared = problem.sinks, batching, scoring(problem), *sizes, *constants
     k_scale, v_scale = _scales(problem)
     cached = {"partials": chunks.partials, "k_scale": k_scale, "v_scale": v_scale, "HAS_FP8": _has_fp8(problem)}
-    launch(forward, chunks.count * sizes.heads, *tensors, *shared, **cached, **_keywords(problem, tiles))
+    launch(forward, chunks.most_entries * sizes.heads, *tensors, *shared, **cached, **_keywords(problem, tiles))
     merge_chunks(problem, tensors, chunks)
 
 

@@ -9,7 +9,7 @@ from triton.language.target_info import cuda_capability_geq
 from ..common.arguments import View
 from ..common.pieces import Request, Requests, new_tokens
 from ..common.visibility import Batching, Sequence, Sizes, pages_of
-from .tiles import Keys, Place, Rows, Scoring, at_run, load, place, store, within
+from .tiles import Keys, Rows, Scoring, TilePointers, at_run, load, place, store, within
 
 NEW_KEYS = tl.constexpr(16)  # new tokens in a tile
 FP8_MAX = tl.constexpr(448.0)
@@ -115,7 +115,7 @@ def names_no_page(
 
 
 @triton.jit
-def at_slots(x: View, head: tl.tensor, slots: Slots, DIM: tl.constexpr) -> Place:
+def at_slots(x: View, head: tl.tensor, slots: Slots, DIM: tl.constexpr) -> TilePointers:
     row = slots.page.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + slots.row.to(tl.int64) * x.token
     return place(x.data, row, slots.present, DIM)
 
@@ -148,7 +148,7 @@ def load_cached(
 
 
 @triton.jit
-def _at_new(tensor: KOrV, kv: KVSequence, first: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr) -> Place:
+def _at_new(tensor: KOrV, kv: KVSequence, first: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr) -> TilePointers:
     row = kv.new_begin + first - kv.length + tl.arange(0, wanted.shape[0])
     return at_slots(tensor.new, kv.head, Slots(kv.batch, row, wanted), DIM)
 
@@ -168,10 +168,12 @@ def load_either(tensor: KOrV, kv: KVSequence, first: tl.tensor, slots: Slots, DI
     new = tl.arange(0, slots.present.shape[0]) >= kv.length - first
     old = at_slots(tensor.cache, kv.head, slots, DIM)
     if tensor.cache.data.dtype.element_ty == tl.uint8:
-        x = load(Place(old.pointers, old.mask & ~new[:, None]))
+        x = load(TilePointers(old.pointers, old.mask & ~new[:, None]))
         x = tl.where(new[:, None], load_new(tensor, kv, first, slots.present & new, DIM), x)
     else:
-        x = load(Place(tl.where(new[:, None], _at_new(tensor, kv, first, new, DIM).pointers, old.pointers), old.mask))
+        x = load(
+            TilePointers(tl.where(new[:, None], _at_new(tensor, kv, first, new, DIM).pointers, old.pointers), old.mask)
+        )
     return x
 
 

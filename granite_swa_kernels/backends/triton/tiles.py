@@ -38,7 +38,7 @@ class Rows(NamedTuple):
     kv_head: tl.tensor
 
 
-class Place(NamedTuple):
+class TilePointers(NamedTuple):
     """Where a tile lies in memory. Its head dim is widened to a power of two."""
 
     pointers: tl.tensor
@@ -118,7 +118,7 @@ def padded(dim: int) -> int:
 
 
 @triton.jit
-def at_rows(x: View, sequence: Sequence, rows: Rows, DIM: tl.constexpr) -> Place:
+def at_rows(x: View, sequence: Sequence, rows: Rows, DIM: tl.constexpr) -> TilePointers:
     row = sequence.batch.to(tl.int64) * x.batch + rows.head.to(tl.int64) * x.head + rows.token.to(tl.int64) * x.token
     return place(x.data, row, rows.valid, DIM)
 
@@ -126,14 +126,14 @@ def at_rows(x: View, sequence: Sequence, rows: Rows, DIM: tl.constexpr) -> Place
 @triton.jit
 def at_run(
     x: View, sequence: Sequence, head: tl.tensor, first: tl.tensor, valid: tl.tensor, DIM: tl.constexpr
-) -> Place:
+) -> TilePointers:
     """Consecutive tokens of one head. Only the scalar start is 64-bit and changes from one tile to the next."""
     start = sequence.batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + first.to(tl.int64) * x.token
     return place(x.data + tl.multiple_of(start, 8), tl.arange(0, valid.shape[0]) * x.token, valid, DIM)
 
 
 @triton.jit
-def place(base: tl.tensor, row: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) -> Place:
+def place(base: tl.tensor, row: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) -> TilePointers:
     """Each `row` must be a multiple of 16 bytes, or of 8 where a row's own length is not one of 16."""
     STEP: tl.constexpr = min(128 // base.dtype.element_ty.primitive_bitwidth, DIM & -DIM)
     column = tl.arange(0, padded(DIM))[None, :]
@@ -143,16 +143,16 @@ def place(base: tl.tensor, row: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) 
     offset = tl.multiple_of(row, STEP)[:, None] + column
     if offset.dtype == tl.int32:  # without a sign, it takes one register and not two
         offset = offset.to(tl.uint32).to(tl.int64)
-    return Place(base + offset, mask)
+    return TilePointers(base + offset, mask)
 
 
 @triton.jit
-def load(place: Place) -> tl.tensor:
+def load(place: TilePointers) -> tl.tensor:
     return tl.load(place.pointers, place.mask, 0.0)
 
 
 @triton.jit
-def store(place: Place, tile: tl.tensor) -> None:
+def store(place: TilePointers, tile: tl.tensor) -> None:
     tl.store(place.pointers, tile, place.mask)
 
 
