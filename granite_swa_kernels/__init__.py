@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .hf import GraniteSWAModel as GraniteSWAModel
     from .hf import enable as enable
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 # What needs transformers is left out, so that `import *` works without transformers.
 __all__ = [
     "apply_rope",

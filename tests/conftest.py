@@ -194,14 +194,3 @@ def kernel_backend(backend):
     if backend == "eager":
         pytest.skip("applies to kernels only")
     return backend
-
-
-@pytest.fixture
-def auto_as_on_a_gpu(kernels, runner, monkeypatch):
-    """`auto` chooses among the kernels, even for the simulator's CPU tensors."""
-    if runner == "interpreter":
-        pytest.skip("needs compiled kernels")
-    if runner == "ptxsim":
-        monkeypatch.setattr("granite_swa_kernels.backends.device.on_gpu", lambda x: True)
-    monkeypatch.setattr(dispatch, "_warned", set())
-    monkeypatch.setattr(dispatch, "_failed", set())

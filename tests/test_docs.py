@@ -30,6 +30,7 @@ def test_the_examples_run(page):
         pytest.param(ROOT / "README.md", marks=[pytest.mark.gpu, pytest.mark.core], id="README.md on a GPU"),
         DOCS / "transformers.md",
         DOCS / "generation.md",
+        DOCS / "adapters.md",
     ],
     ids=lambda page: page.name,
 )
