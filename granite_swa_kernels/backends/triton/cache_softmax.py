@@ -131,7 +131,7 @@ def softmax(
     if INVARIANT and source.key_mask is None:  # a padded tile has many more scores to mask
         holes = table is not None and names_no_page(kv, table, begin, end, PAGE, True)
     else:
-        holes: tl.constexpr = True
+        holes: tl.constexpr = True  # type: ignore[no-redef]
     # A loop that loads tiles counts from 0 in constant steps. Triton's analysis of alignment may give up on any other,
     # for reasons far from the loop, and then loads one element at a time.
     for offset in range(0, cached - start, KEYS):
