@@ -269,7 +269,7 @@ def in_place(cache: AnyCache) -> AnyCache:
     limits = [layer.max_cache_len for layer in layers if type(layer) is StaticLayer]
     for layer in layers:
         if type(layer) is DynamicLayer or type(layer) is DynamicSlidingWindowLayer:
-            layer._keys, layer._values = vars(layer).pop("keys"), vars(layer).pop("values")
+            vars(layer).update(_keys=vars(layer).pop("keys"), _values=vars(layer).pop("values"))
             layer.__class__ = RingLayer if layer.is_sliding else GrowingLayer
         elif type(layer) in (StaticLayer, StaticSlidingWindowLayer):
             # A window layer as long as the full ones never wraps.

@@ -7,10 +7,11 @@ outputs that a model can record.
 import functools
 from typing import Any, ClassVar
 
-_BY_NAME: dict[str, type["Mixin"]] = {}
+_BY_NAME: dict[str, Any] = {}
+_Parent: Any = object  # to a type checker, which cannot know the class that `super()` will reach
 
 
-class Mixin:
+class Mixin(_Parent):
     """Its subclasses' methods call `super()`. A pickle holds their `name`, so that never changes."""
 
     _stock: ClassVar[Any]  # the class that had no mixin
@@ -29,7 +30,7 @@ class Mixin:
 
 
 @functools.cache
-def mixed(base: type, mixin: type[Mixin]) -> Any:
+def mixed(base: Any, mixin: Any) -> Any:
     if issubclass(base, mixin):
         return base
     name, own = next(name for name, x in _BY_NAME.items() if x is mixin), vars(base)
@@ -38,15 +39,15 @@ def mixed(base: type, mixin: type[Mixin]) -> Any:
     return type(base.__name__, (mixin, base), same | recipe)
 
 
-def mix(instance: Any, mixin: type[Mixin]) -> None:
-    before = type(instance)
+def mix(instance: Any, mixin: Any) -> None:
+    before: Any = type(instance)
     instance.__class__ = mixed(before, mixin)
     for name in vars(instance).keys() & {"forward", "_old_forward"}:  # accelerate binds the class's forward there
         if getattr(vars(instance)[name], "__func__", None) is before.forward:
             vars(instance)[name] = type(instance).forward.__get__(instance)
 
 
-def restore(stock: type, *mixins: str) -> Any:
+def restore(stock: Any, *mixins: str) -> Any:
     """Pickles call this to make an empty model, module or config of the class that this package gave it."""
     kind = functools.reduce(mixed, (_BY_NAME[name] for name in mixins), stock)
     return object.__new__(kind)

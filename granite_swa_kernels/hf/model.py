@@ -157,7 +157,7 @@ def _documents(model: Any, args: tuple[Any, ...], given: dict[str, Any]) -> Foun
 
 
 @strict
-class GraniteSWAConfig(OwnConfig, transformers.GraniteSWAConfig):
+class GraniteSWAConfig(OwnConfig, transformers.GraniteSWAConfig):  # type: ignore[misc]
     """transformers' `GraniteSWAConfig`, with `attn_implementation="granite_swa"` as the default."""
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -176,13 +176,13 @@ class _Wrapper(AdapterMixin, Enabled):
         super().__init__(_default_to_kernels(copy.deepcopy(config)))
 
 
-class GraniteSWAModel(_Wrapper, transformers.GraniteSWAModel):
+class GraniteSWAModel(_Wrapper, transformers.GraniteSWAModel):  # type: ignore[misc]
     """transformers' `GraniteSWAModel`, enabled unless another `attn_implementation` is asked for."""
 
     config: GraniteSWAConfig
 
 
-class GraniteSWAForCausalLM(Replaying, _Wrapper, transformers.GraniteSWAForCausalLM):
+class GraniteSWAForCausalLM(Replaying, _Wrapper, transformers.GraniteSWAForCausalLM):  # type: ignore[misc]
     """transformers' `GraniteSWAForCausalLM`, enabled unless another `attn_implementation` is asked for."""
 
     config: GraniteSWAConfig

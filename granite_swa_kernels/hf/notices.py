@@ -8,4 +8,4 @@ _logger = logging.get_logger("transformers.granite_swa_kernels")  # under transf
 
 @torch.compiler.assume_constant_result  # it runs while a graph is traced, and is no part of that graph
 def say_once(message: str) -> None:
-    _logger.warning_once(f"granite_swa_kernels: {message}")  # type: ignore[attr-defined]
+    _logger.warning_once(f"granite_swa_kernels: {message}")

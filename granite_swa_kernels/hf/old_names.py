@@ -54,7 +54,7 @@ def _blank(make: Any, args: tuple[Any, ...], overrides: list[Any]) -> Any:
 
 def _table() -> dict[str, dict[str, Any]]:
     """For each module of `hf`, its old names and what they now stand for."""
-    configs = [transformers.CONFIG_MAPPING[x] for x in MODEL_TYPES if x in transformers.CONFIG_MAPPING]
+    configs: list[Any] = [transformers.CONFIG_MAPPING[x] for x in MODEL_TYPES if x in transformers.CONFIG_MAPPING]
     return {
         "adapters": {"SaveWithSinks": peft.upgrade},
         "batching": {"InitContinuousBatching": _upgrade},

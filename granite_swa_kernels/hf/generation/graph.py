@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, cuda
-from tqdm import TMonitor
+from tqdm import TMonitor  # type: ignore[import-untyped]
 
 MOST_GRAPHS = 16  # that may live at once on a device. Each takes one of torch's 32 streams of high priority.
 # There a capture marks the default generator, so a draw in another thread raises: only a lone thread may capture.

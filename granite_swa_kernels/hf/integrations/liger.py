@@ -45,7 +45,7 @@ class FusedSwiGLU(Mixin, name="liger_swiglu"):
                 gated = liger_swiglu(_ours_alone(self.gate_proj, x), _ours_alone(self.up_proj, x))
                 return self.down_proj(_differentiated_once(gated))
             _skip("SwiGLU", "the MLP has another forward or activation, or a hook on its activation")
-        return super().forward(x)  # type: ignore[misc]
+        return super().forward(x)
 
 
 def _ours_alone(projection: nn.Module, x: Tensor) -> Any:
@@ -59,7 +59,7 @@ class FusedLoss(Mixin, name="liger_loss"):
         given = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
         labels, kept = given.pop("labels", None), given.pop("logits_to_keep", 0)
         if labels is None or isinstance(kept, Tensor) or kept or not _fuses_loss(self):
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
+            return super().forward(*args, **kwargs)
         as_dict = given.pop("return_dict", None)
         rest = dict(self.model(**given, return_dict=True))
         hidden = rest.pop("last_hidden_state") / self.config.logits_scaling

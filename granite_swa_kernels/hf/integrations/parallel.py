@@ -86,13 +86,13 @@ class _ContextParallel(Mixin, name="context_parallel"):
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         ranks = vars(self).get("_context_parallel")
         if ranks is None or not ranks.are_on():
-            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+            return super().__call__(*args, **kwargs)
         local = ranks.split(self, args, kwargs)
-        return ranks.with_whole_loss(local, super().__call__(**local))  # type: ignore[misc]
+        return ranks.with_whole_loss(local, super().__call__(**local))
 
     def __getstate__(self: Any) -> Any:
         """A group cannot be copied, and a model that was switched off needs none."""
-        state, ranks = super().__getstate__(), vars(self).get("_context_parallel")  # type: ignore[misc]
+        state, ranks = super().__getstate__(), vars(self).get("_context_parallel")
         dropped = () if ranks is not None and ranks.are_on() else ("_context_parallel", "sharding")
         return {name: x for name, x in state.items() if name not in dropped}
 

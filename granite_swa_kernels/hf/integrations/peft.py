@@ -76,7 +76,7 @@ class AdapterMixin(Mixin, name="adapters"):
                     state[f"{key}.modules_to_save.{adapter}.sinks"] = _like(own, sinks)
                 if for_base:
                     state[f"{key}.original_module.sinks"] = sinks
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)  # type: ignore[misc]
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def load_adapter(self: Any, peft_model_id: Any = None, adapter_name: Any = None, *args: Any, **kwargs: Any) -> Any:
         """transformers assigns a file's tensors by their names, so stand-ins receive its sinks."""
@@ -85,7 +85,7 @@ class AdapterMixin(Mixin, name="adapters"):
         try:
             for layer, sinks in stand_ins.items():
                 _replace(layer, sinks)
-            result = super().load_adapter(peft_model_id, adapter_name, *args, **kwargs)  # type: ignore[misc]
+            result = super().load_adapter(peft_model_id, adapter_name, *args, **kwargs)
             loaded = {layer: layer.sinks for layer in before if layer.sinks is not stand_ins[layer]}
         finally:
             for layer, sinks in before.items():
@@ -101,7 +101,7 @@ class AdapterMixin(Mixin, name="adapters"):
 
     def enable_adapters(self: Any) -> None:
         """transformers leaves out the `modules_to_save` that its `disable_adapters` has switched off."""
-        super().enable_adapters()  # type: ignore[misc]
+        super().enable_adapters()
         for layer in _layers(self, nn.Module):
             layer.sinks.enable_adapters(True)
 
@@ -112,7 +112,7 @@ class AdapterMixin(Mixin, name="adapters"):
                 "Call granite_swa_kernels.hf.train_sinks(model) before you save it.",
                 stacklevel=2,
             )
-        return super().state_dict(*args, **kwargs)  # type: ignore[misc]
+        return super().state_dict(*args, **kwargs)
 
     def __delattr__(self: Any, name: str) -> None:
         """Deleting the config is PEFT's last step in removing all adapters. The sinks become parameters again."""
@@ -127,7 +127,7 @@ class ConvertsSinks(Mixin, name="converts_sinks"):
 
     def subtract_mutated_init(self, output_state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         sinks = {key: x for key, x in output_state_dict.items() if key.endswith(".sinks")}
-        return super().subtract_mutated_init(output_state_dict, *args, **kwargs) | sinks  # type: ignore[misc]
+        return super().subtract_mutated_init(output_state_dict, *args, **kwargs) | sinks
 
 
 def upgrade(blank: Any) -> None:

@@ -63,14 +63,14 @@ class AdapterSinks(Mixin, name="adapter_sinks"):
         others = [] if adapter_name in self.modules_to_save else list(self.modules_to_save.values())
         if isinstance(base := self.original_module.sinks, DTensor) and adapter_name not in self.modules_to_save:
             self.modules_to_save[adapter_name] = _holding(nn.Parameter(base.detach().clone()))  # `deepcopy` fails on it
-        super().update(adapter_name, *args, **kwargs)  # type: ignore[misc]
+        super().update(adapter_name, *args, **kwargs)
         if others:
             self.modules_to_save[adapter_name].to(others[0].sinks.dtype)
 
     def set_adapter(self: Any, adapter_names: str | list[str], inference_mode: bool = False) -> None:
         """transformers, unlike PEFT, also passes the names of adapters that have no sinks."""
         names = [adapter_names] if isinstance(adapter_names, str) else adapter_names
-        super().set_adapter([x for x in names if x in self.modules_to_save], inference_mode)  # type: ignore[misc]
+        super().set_adapter([x for x in names if x in self.modules_to_save], inference_mode)
 
     def adapter_state_dict(self, adapter_name: str, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         """PEFT cuts the adapter's name off the key, and so saves the sinks under the base model's name.
