@@ -147,7 +147,8 @@ def _by_row(shared: Shared, step: Step, WHICH: gl.constexpr) -> gl.tensor:
 def _any_huge(shared: Shared, step: Step) -> gl.tensor:
     """Of the step's LSEs. Each warp reads them all, so the warps agree without an exchange."""
     lse = buffer(shared.rows, step.n, LSE).load(gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0])))
-    return gl.max(((gl.abs(lse) >= HUGE) & (lse > NO_MAX)).to(gl.int32), 0) != 0
+    sizes = gl.max(gl.abs(lse).reshape([32, 2]), 1).to(gl.int32, bitcast=True)  # integers reduce in one instruction
+    return gl.max(sizes, 0) >= gl.to_tensor(HUGE).to(gl.int32, bitcast=True)
 
 
 @gluon.jit
@@ -171,7 +172,9 @@ def _compute_p(
         if huge:
             for i in gl.static_range(2):
                 tile = buffer(shared.p, step.n, i)
-                tile.store(at_most_one(tile.load(p[i].type.layout)).to(tile.dtype))
+                weights = tile.load(p[i].type.layout)
+                known = tiles.by_row(_by_row(shared, step, LSE), weights) > NO_MAX  # a NaN LSE must still show
+                tile.store(gl.where(known, at_most_one(weights).to(tile.dtype), weights))
     _publish(full)
 
 
