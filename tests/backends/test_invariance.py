@@ -211,3 +211,8 @@ def test_a_decode_reads_little_more_and_one_long_request_fills_the_gpu(ptxsim, l
     assert sum(x.read_bytes for x in on) <= 1.1 * sum(x.read_bytes for x in off)
     most, mean = busiest_sm(on, 33)
     assert most <= 1.3 * mean
+
+
+def test_requests_shorter_than_a_split_read_little_more(ptxsim):
+    (off, _), (on, _) = off_and_on(ptxsim, on_shared_pages([100] * 64, [1] * 64, True, heads=1), 33)
+    assert sum(x.read_bytes for x in on) <= 1.1 * sum(x.read_bytes for x in off)

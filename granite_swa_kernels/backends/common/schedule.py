@@ -31,12 +31,12 @@ def _in_splits(
 ) -> tl.tuple:
     """A piece's fields from `tile` on, for a tile of fewer than `keys` that can be cut only between fixed splits.
 
-    Its `start` and `stop` then count splits, and its `slot` is that of the tile's first. If the slots from `first` are
-    too few, the piece that starts the tile takes all of it, and the others nothing.
+    Its `start` and `stop` then count splits, and its `slot` is that of the tile's first. If it has no more keys than
+    one, or the slots from `first` are too few, the piece that starts the tile takes all of it, and the others nothing.
     """
     tile, start, stop, slot, following, parts = fields
     count = keys // SPLIT + 2
-    cut = (slot >= 0) & (first + count <= slots)
+    cut = (slot >= 0) & (keys > SPLIT) & (first + count <= slots)
     tile = tl.where(cut | (start == 0), tile, tiles)
     stop = tl.where(cut & (stop != UNBOUNDED), (stop + SPLIT // 2) // SPLIT, UNBOUNDED)
     slot, parts = tl.where(cut, first, -1).to(tl.int32), tl.where(cut & (parts > 0), count, 0)
