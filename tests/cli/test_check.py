@@ -168,11 +168,12 @@ def test_the_kernels_pass(sized):
     [("sign", "the rotated q is off by"), pytest.param("sinks", "out: largest error", marks=pytest.mark.slow)],
 )
 def test_a_broken_kernel_fails_and_the_report_gives_the_way_round(part, symptom):
-    done = check(f"--quick --timeout 900 --only {part}", "tests.cli.damaged")
+    done = check(f"--quick --timeout 900 --only {part} timings", "tests.cli.damaged")
     culprit = "hopper" if (part, torch.cuda.get_device_capability()) == ("sinks", (9, 0)) else "triton"
     assert done.returncode == 1, done.stderr
-    assert re.search(rf"\*\*{part}\*\* FAILED: .*{symptom} .* passed without `{culprit}`", done.stdout)
+    assert re.search(rf"\*\*{part}\*\* FAILED: .*{symptom} .* does not fail without `{culprit}`", done.stdout)
     assert f"\nexport GRANITE_SWA_DISABLE={culprit}\n" in done.stdout
+    assert "not timed, since a part failed" in done.stdout
 
 
 @pytest.mark.gpu

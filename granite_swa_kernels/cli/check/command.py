@@ -37,12 +37,10 @@ def run(args: argparse.Namespace) -> int:
 
     with Workers(count, args.timeout, preload=[__name__, "triton"], reuse=False) as workers:
         _run_parts(outcomes, size, disabled, workers)
-        if count > 1:  # it may have been the others' doing
-            _run_parts(
-                {name: x for name, x in outcomes.items() if x.out_of_memory}, size, disabled, workers, alone=True
-            )
+        crowded = {name: outcome for name, outcome in outcomes.items() if outcome.out_of_memory and count > 1}
+        _run_parts(crowded, size, disabled, workers, alone=True)
         _find_ways_round(outcomes, size, disabled, workers)
-        why_not = _why_untimed(size, TIMINGS in chosen, disabled)
+        why_not = _why_untimed(size, disabled, outcomes) if TIMINGS in chosen else "not timed"
         times = f"The kernels were {why_not}." if why_not else _time(workers)
     _progress("")
     print(report(machine, scope, outcomes, times, disabled))
@@ -97,11 +95,11 @@ def _suspects(outcome: Outcome) -> list[frozenset[str]]:
     return [*singly, frozenset({*backends, "triton"})]
 
 
-def _why_untimed(size: Size, wanted: bool, disabled: frozenset[str]) -> str | None:
-    if not wanted:
-        return "not timed"
+def _why_untimed(size: Size, disabled: frozenset[str], outcomes: Mapping[str, Outcome]) -> str | None:
     if size.where != "cuda" or registry.unavailable("triton") or "triton" in disabled:
         return "not timed, since they do not run here"
+    if any(outcome.failed for outcome in outcomes.values()):
+        return "not timed, since a part failed"
     return NOT_TIMED if simulated() else None
 
 

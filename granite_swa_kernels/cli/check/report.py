@@ -53,7 +53,7 @@ def anything_wrong(outcomes: Mapping[str, Outcome], times: Times | str) -> bool:
 
 
 def described(result: str | Failure) -> str:
-    return f"FAILED: {_quoted(result.reason)}" if isinstance(result, Failure) else _plain(result)
+    return f"FAILED: `{_plain(result.reason)}`" if isinstance(result, Failure) else _plain(result)
 
 
 def _results(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
@@ -71,7 +71,7 @@ def _failures(outcomes: Mapping[str, Outcome], disabled: frozenset[str]) -> Iter
     for part, outcome in outcomes.items():
         if outcome.failed:
             words = ",".join(sorted(outcome.way_round))
-            way = f"It passed without `{words}`." if words else "No way round it was found."
+            way = f"It does not fail without `{words}`." if words else "No way round it was found."
             groups.setdefault(f"{described(outcome.result)}. {way}", []).append(part)
     yield from (f"- **{', '.join(parts)}** {text}" for text, parts in groups.items())
     if needed := frozenset[str]().union(*(outcome.way_round for outcome in outcomes.values())):
@@ -90,10 +90,6 @@ def _timings(times: Times) -> Iterator[str]:
             yield f"| {work} | {described(ours)} | {best} | |"
         else:
             yield f"| {work} | {ours:,.0f} us | {best} | {f'{min(peers)[0] / ours:.2f}x' if peers else ''} |"
-
-
-def _quoted(text: str) -> str:
-    return f"`{_plain(text)}`"
 
 
 def _plain(text: str) -> str:

@@ -89,7 +89,7 @@ def _peer(work: Work, kernel: str) -> Attend:
         return (query >= key) & (query - key < window)
 
     mask = create_block_mask(sees, None, None, work.queries, work.keys, device="cuda")
-    flex: Any = torch.compile(flex_attention, dynamic=False)
+    flex: Any = torch.compile(flex_attention, dynamic=False, options={"compile_threads": 1})
     return lambda *qkv: flex(*(x.transpose(1, 2) for x in qkv), block_mask=mask, enable_gqa=True).transpose(1, 2)
 
 
