@@ -86,6 +86,8 @@ class Backend:
 
 
 def broken(what: str, error: Exception) -> BrokenError:
+    if isinstance(error.__cause__, Exception):  # for a fault in a function that a kernel calls, only this says what
+        return broken(what, error.__cause__)
     cause = (str(error).strip().splitlines() or [""])[-1][:300]
     cure = "Install the Triton release that this torch asks for, a C compiler and Python's headers"
     return BrokenError(f"{what} ({type(error).__name__}: {cause}). {cure}")

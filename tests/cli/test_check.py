@@ -12,6 +12,7 @@ import torch
 
 import granite_swa_kernels
 from granite_swa_kernels import oracle
+from granite_swa_kernels.backends.declaration import broken
 from granite_swa_kernels.cli import calls
 from granite_swa_kernels.cli.backend_log import Use
 from granite_swa_kernels.cli.calls import Layer
@@ -120,6 +121,12 @@ def test_the_invariant_part_fails_without_the_option(in_this_process, monkeypatc
 
 def without_invariance(**arguments):
     return granite_swa_kernels.attention_with_kvcache(**arguments | {"batch_invariant": False})
+
+
+def test_a_compile_error_is_named_by_its_innermost_cause():
+    outer = RuntimeError("at 3:4:\n    merge(x)\n    ^")
+    outer.__cause__ = TypeError("at 1:0:\n^\nno such layout")
+    assert "(TypeError: no such layout)" in str(broken("its kernel does not compile", outer))
 
 
 def test_the_report_names_no_path_or_host(monkeypatch):
