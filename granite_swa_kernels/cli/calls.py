@@ -110,7 +110,8 @@ class CacheCall:
 
     def attend(self) -> tuple[Tensor, Tensor]:
         """The call alone."""
-        return attention_with_kvcache(**self.arguments, **self._options, return_lse=True)
+        out, lse = attention_with_kvcache(**self.arguments, **self._options, return_lse=True)
+        return out, lse
 
     def run(self) -> Results:
         """The call on the caches as they first were. The results are packed, and include the caches."""
