@@ -1,4 +1,12 @@
-"""The Hopper backend: warp-specialised Gluon kernels for sm_90."""
+"""The Hopper backend: warp-specialised Gluon kernels for sm_90.
+
+These choices were the fastest that were timed on an H100: two consumers in the full forward at head dim 128 and three
+at 64, and each order of `backward_order.py` at head dim 128.
+
+The kernels use nearly all their registers. ptxas gives a `wgmma` neither the first 24 of a warpgroup's registers nor
+the last few, which fixes how the warpgroups split them. A kernel that spills may also wait after every `wgmma`, with no
+warning from ptxas, so `tests/backends/test_hopper.py` checks both.
+"""
 
 import torch
 

@@ -1,7 +1,11 @@
 """For each class of problem: the options of each kernel, and the backend that `auto` takes for each pass.
 
 `default.json` fits every supported GPU. `sm_<capability>.json` beside it overrides that, and the user's own file from
-`tune` overrides both.
+`tune` overrides both. `granite-swa tune --output` with a shipped file's path updates that file.
+
+The default 16-bit tiles of window and full layers at head dims 64 and 128 were the fastest on an H100 that ran the
+`mma.sync` code of A100 and RTX cards. Some spill a few words, which costs less than reading shared memory twice as
+often. FP8 prefill has a tile of its own, `triton.fp8`, which `tune` leaves alone.
 """
 
 import functools
