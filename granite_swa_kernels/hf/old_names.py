@@ -26,7 +26,7 @@ class _RetiredHooks:
 
 
 class _Upgrading(Mixin, name="upgrading"):
-    """On an enabled model that has been made, and has yet to get its state."""
+    """On an enabled model, or a PEFT model with trained sinks, that has been made, and has yet to get its state."""
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         self.__class__ = type(self).__bases__[1]
@@ -37,7 +37,10 @@ class _Upgrading(Mixin, name="upgrading"):
                 for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) is _retired]:
                     del hooks[key]
                     with_kwargs.pop(key, None)
-        adopt(self)
+        if isinstance(self, transformers.PreTrainedModel):
+            adopt(self)
+        else:
+            peft.upgrade(self)
 
 
 def _upgrade(model: Any) -> Any:
@@ -56,7 +59,7 @@ def _table() -> dict[str, dict[str, Any]]:
     """For each module of `hf`, its old names and what they now stand for."""
     configs: list[Any] = [transformers.CONFIG_MAPPING[x] for x in MODEL_TYPES if x in transformers.CONFIG_MAPPING]
     return {
-        "adapters": {"SaveWithSinks": peft.upgrade},
+        "adapters": {"SaveWithSinks": _upgrade},
         "batching": {"InitContinuousBatching": _upgrade},
         "configs": {"SetAttention": _upgrade, **{x.__name__: mixed(x, OwnConfig) for x in configs}},
         "generation": {"PrepareCache": _upgrade},

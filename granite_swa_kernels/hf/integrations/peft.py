@@ -130,24 +130,17 @@ class ConvertsSinks(Mixin, name="converts_sinks"):
         return super().subtract_mutated_init(output_state_dict, *args, **kwargs) | sinks
 
 
-def upgrade(blank: Any) -> None:
-    """For a PEFT model that is being unpickled from version 0.2, whose adapters shared the parameter."""
-    mix(blank, _Upgrading)
-
-
-class _Upgrading(Mixin, name="upgrading_sinks"):
-    def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        self.__class__ = self._stock
-        self.__setstate__(state)
-        for layer in _layers(self) if _adapter_layer(self) else ():
-            vars(layer).pop("sinks", None)
-            trained, base = layer.sinks, layer._buffers.pop("_untrained_sinks")
-            reference = layer._buffers.pop("_reference_sinks", base)
-            layer.sinks = nn.Parameter(base)
-            for adapter in self.peft_config:
-                (own,) = _give(self.get_base_model(), adapter, [layer])
-                own.detach().copy_((reference if adapter == "ref" else trained).detach())
-        mix(self.base_model, ConvertsSinks)
+def upgrade(model: Any) -> None:
+    """For a PEFT model that was pickled by version 0.2, whose adapters shared the parameter."""
+    for layer in _layers(model) if _adapter_layer(model) else ():
+        vars(layer).pop("sinks", None)
+        trained, base = layer.sinks, layer._buffers.pop("_untrained_sinks")
+        reference = layer._buffers.pop("_reference_sinks", base)
+        layer.sinks = nn.Parameter(base)
+        for adapter in model.peft_config:
+            (own,) = _give(model.get_base_model(), adapter, [layer])
+            own.detach().copy_((reference if adapter == "ref" else trained).detach())
+    mix(model.base_model, ConvertsSinks)
 
 
 def _give(model: Any, adapter: str, layers: list[Any]) -> list[Any]:
