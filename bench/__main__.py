@@ -41,7 +41,7 @@ def measure(arguments: Sequence[str]) -> int:
         "--suite", nargs="+", default=(), choices=suites.SUITE_NAMES, help="default: all of the device's"
     )
     select("--model", dest="models", nargs="+", choices=MODELS)
-    select("--layout", dest="layouts", nargs="+", choices=(*BATCH_LAYOUTS, "paged", "fp8"))
+    select("--layout", dest="layouts", nargs="+", choices=(*BATCH_LAYOUTS, "paged", "fp8", "skewed"))
     select("--window", dest="windows", nargs="+", type=window, metavar="KEYS|full")
     select("--length", dest="lengths", nargs="+", type=positive, metavar="TOKENS")
     select("--batch", dest="batches", nargs="+", type=positive, metavar="ROWS")
