@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench import memory
-from granite_swa_kernels import attention, attention_with_kvcache, oracle
-from granite_swa_kernels.backends.eager import cache, fused, passes
+from granite_swa_kernels import attention, attention_varlen, attention_with_kvcache, oracle
+from granite_swa_kernels.backends.eager import cache, fused, fused_packed, passes
 from granite_swa_kernels.backends.problem import Gradients, empty_results
 from granite_swa_kernels.ops.arguments import Attention
 from granite_swa_kernels.ops.checks import checked_problem
@@ -129,11 +129,30 @@ def test_bfloat16_with_and_without_the_cpus_own_products(native, size, monkeypat
 def test_a_short_sequence_runs_as_one_fused_block(dtype, queries, keys, window, with_dlse, monkeypatch):
     """The softmax is sharp, so it shows if the two passes round a score differently."""
     ran = []
-    kernel = fused._forward
-    monkeypatch.setattr(fused, "_forward", lambda *args, **options: ran.append(1) or kernel(*args, **options))
+    kernel = fused.flash
+    monkeypatch.setattr(fused, "flash", lambda *args, **options: ran.append(1) or kernel(*args, **options))
     call = random_call("cpu", dtype, (2, queries), (2, keys), dim=72, window=window, scale=0.47)
     (call if with_dlse else call.replace(dlse=None)).verify("eager")
     assert ran == [1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"window": 4}, {"causal": False}, {"causal": False, "window": 4}], ids=str)
+@pytest.mark.parametrize("with_dlse", [False, True])
+def test_a_few_short_packed_sequences_run_in_the_fused_kernel(dtype, options, with_dlse, monkeypatch):
+    ran = []
+    monkeypatch.setattr(fused_packed, "flash", lambda *args, **more: ran.append(1) or fused.flash(*args, **more))
+    call = packed_call("cpu", dtype, [3, 0, 1, 128, 9, 1], [3, 0, 1, 128, 12, 4], dim=72, scale=0.47, **options)
+    (call if with_dlse else call.replace(dlse=None)).verify("eager")
+    assert len(ran) == 5
+
+
+def test_nan_stays_in_its_short_packed_sequence():
+    x, cu = torch.randn(9, 2, 8), torch.tensor([0, 3, 4, 9])
+    x[3] = torch.nan
+    out = attention_varlen(x.requires_grad_(), x, x, cu, cu)
+    assert torch.equal(out.isnan(), x.isnan())
+    assert torch.equal(torch.autograd.grad(out, x, out)[0].isnan(), x.isnan())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

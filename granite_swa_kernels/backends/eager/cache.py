@@ -52,11 +52,12 @@ def _packed(problem: CacheProblem, cu: list[int], out: Tensor, lse: Tensor) -> N
 
 def _runs(problem: CacheProblem) -> Iterator[tuple[slice, int]]:
     """Equally long sequences, as many as fit in a piece."""
-    start = 0
+    start, piece, new = 0, _piece_tokens(problem), problem.new_tokens
     for length, run in itertools.groupby(problem.read_lengths()):
         stop = start + len(list(run))
-        step = max(1, _piece_tokens(problem) // max(1, length + problem.new_tokens - _first_seen(problem, length)))
-        yield from ((slice(row, min(row + step, stop)), length) for row in range(start, stop, step))
+        step = max(1, piece // max(1, length + new - _first_seen(problem, length)))
+        for row in range(start, stop, step):
+            yield slice(row, min(row + step, stop)), length
         start = stop
 
 
@@ -67,9 +68,8 @@ def _piece_tokens(problem: CacheProblem) -> int:
 
 def _first_seen(problem: CacheProblem, length: int) -> int:
     """Of the tokens in the cache, or `length` if no query sees any."""
-    if not problem.q.shape[1]:
-        return length
-    return min(max(length + problem.new_tokens - problem.q.shape[1] - problem.left, 0), length)
+    queries = problem.q.shape[1]
+    return min(max(length + problem.new_tokens - queries - problem.left, 0), length) if queries else length
 
 
 def _check(problem: CacheProblem, rows: slice, length: int) -> None:
@@ -77,9 +77,11 @@ def _check(problem: CacheProblem, rows: slice, length: int) -> None:
     check_length(length, problem.new_tokens, problem.limit)
     if length > problem.capacity:
         check_ring(problem.left, problem.q.shape[1], problem.new_tokens, problem.capacity)
-    table, (pages, page_size, _, _) = problem.block_table, problem.k_cache.shape
+    if (table := problem.block_table) is None:
+        return
+    pages, page_size, _, _ = problem.k_cache.shape
     first, end = _first_seen(problem, length), length + problem.new_tokens
-    if table is not None and first < end and (table[rows] >= pages).any():
+    if first < end and (table[rows] >= pages).any():
         used = table[rows, torch.arange(first // page_size, -(-end // page_size), device=table.device) % table.shape[1]]
         if (page := int(used.max())) >= pages:
             raise ValueError(f"block_table names page {page}, and the cache has {pages} pages")
@@ -148,10 +150,10 @@ def _piece(problem: CacheProblem, rows: slice, start: int, stop: int, end: int, 
 def _append(problem: CacheProblem, rows: slice, length: int, new: list[Tensor]) -> None:
     if not new:
         return
-    kept = min(problem.new_tokens, problem.capacity)
-    index, present = _slots(problem, rows, length + problem.new_tokens - kept, length + problem.new_tokens)
+    end, lost = length + problem.new_tokens, max(problem.new_tokens - problem.capacity, 0)
+    index, present = _slots(problem, rows, length + lost, end)
     for cache, x in zip((problem.k_cache, problem.v_cache), new, strict=True):
-        x = x[:, problem.new_tokens - kept :]
+        x = x[:, lost:] if lost else x
         if present is None:
             cache[index] = x
         else:

@@ -16,8 +16,8 @@ from .blocks import Band
 from .masks import bias, cleared, keeping_nan
 from .sinks import sink_gradient
 
-_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 # Past these, the general pass is faster: it skips hidden scores, keeps its copies small, and need not widen k and v.
 _MOST_SCORES = 2**17  # of one key head
 _MOST_QUERIES = 256  # of the whole batch
@@ -33,20 +33,25 @@ class Whole(NamedTuple):
     hidden: Tensor | None  # [batch, keys]; only for one query
 
 
+def kernel_takes(problem: Problem) -> bool:
+    q, k, v = problem[:3]
+    if not q.is_cpu or not q.numel() or problem.dropout_p or problem.softcap is not None:
+        return False
+    return k.dtype == q.dtype and v.shape == k.shape and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+
+
 def as_one_block(problem: Problem) -> Whole | None:
     """None if this pass does not apply."""
-    q, k, v = problem[:3]
-    if not q.is_cpu or problem.packed or problem.q_offsets is not None or not q.numel():
-        return None
-    if problem.dropout_p or problem.softcap is not None or k.dtype != q.dtype or v.shape != k.shape:
+    q, k = problem.q, problem.k
+    if problem.packed or problem.q_offsets is not None or not kernel_takes(problem):
         return None
     rows, slots = q.shape[1], k.shape[1]
     low, high = problem.q_offset - problem.left, problem.q_offset + problem.right
     keys = slice(max(low, 0), min(high + rows, slots))
     count = keys.stop - keys.start
-    if count < 1 or high < 0 or low + rows > slots or {q.stride(3), k.stride(3), v.stride(3)} != {1}:
+    if count < 1 or high < 0 or low + rows > slots:
         return None
-    if len(q) * rows > _MOST_QUERIES or (rows > 1 and rows * problem.group * count > _MOST_SCORES):
+    if q.shape[0] * rows > _MOST_QUERIES or (rows > 1 and rows * problem.group * count > _MOST_SCORES):
         return None
     if q.itemsize == 2 and count > _MOST_16_BIT_KEYS:
         return None
@@ -60,23 +65,27 @@ def as_one_block(problem: Problem) -> Whole | None:
 
 
 def forward(problem: Problem, block: Whole, out: Tensor, lse: Tensor) -> None:
-    plain, plain_lse = _forward(*_inputs(problem, block, lse.dtype), **_options(problem, block, lse.dtype))
-    out, lse = _by_group(problem, out), lse.unflatten(1, (-1, problem.group))
-    plain, plain_lse = plain.view(out.shape), plain_lse.view(lse.shape)
+    plain, plain_lse = flash(*_inputs(problem, block, lse.dtype), **_options(problem, block, lse.dtype))
+    out, lse = _by_group(problem, out), torch.unflatten(lse, 1, (-1, problem.group))
+    write_results(problem, plain.view_as(out), plain_lse.view_as(lse), out, lse)
+
+
+def write_results(problem: Problem, plain: Tensor, plain_lse: Tensor, out: Tensor, lse: Tensor) -> None:
+    """From the kernel's, which lack the sinks. The LSEs end in `[Hkv, group, tokens]`, the others in that and dim."""
     if problem.sinks is None:
         out.copy_(plain)
         lse.copy_(plain_lse)
     else:
-        sinks = problem.sinks.to(lse.dtype).view(-1, problem.group, 1)
+        sinks = problem.sinks.to(dtype=lse.dtype).view(-1, problem.group, 1)
         torch.logaddexp(plain_lse, sinks, out=lse)
-        torch.mul(plain, plain_lse.sub_(sinks).sigmoid_().unsqueeze(4), out=out)
+        torch.mul(plain, plain_lse.sub_(sinks).sigmoid_().unsqueeze(-1), out=out)
 
 
 def backward(problem: Problem, block: Whole, out: Tensor, lse: Tensor, dout: Tensor, grads: Gradients) -> None:
     """Given an `out` and an LSE that include the sink, the kernel's gradients do too."""
     out_rows, dout_rows = _rows(problem, out, lse.dtype), _rows(problem, dout, lse.dtype)
     inputs = *_inputs(problem, block, lse.dtype), out_rows, lse.reshape(out_rows.shape[:3])
-    dq, dk, dv = _backward(dout_rows, *inputs, 0.0, False, **_options(problem, block, lse.dtype))
+    dq, dk, dv = flash_backward(dout_rows, *inputs, 0.0, False, **_options(problem, block, lse.dtype))
     torch.mul(dq.unflatten(2, (problem.group, -1)), problem.scale, out=_by_group(problem, grads.dq))
     for gradient, seen in ((grads.dk, dk), (grads.dv, dv)):
         gradient.zero_()[:, block.keys] = seen.transpose(1, 2)
@@ -91,12 +100,16 @@ def _by_group(problem: Problem, x: Tensor) -> Tensor:
 
 def _rows(problem: Problem, x: Tensor, dtype: torch.dtype) -> Tensor:
     """`[batch, Hkv, group * tokens, dim]`."""
-    return x.transpose(1, 2).contiguous().to(dtype).view(len(x), problem.k.shape[2], -1, x.shape[3])
+    batch, _, _, dim = x.shape
+    return x.transpose(1, 2).contiguous().to(dtype=dtype).view(batch, problem.k.shape[2], -1, dim)
 
 
 def _inputs(problem: Problem, block: Whole, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """q is scaled here. The kernel would round the scores differently in its two passes."""
-    k, v = (x[:, block.keys].transpose(1, 2).to(dtype) for x in (problem.k, problem.v))
+    k, v = problem.k, problem.v
+    if block.band.keys < k.shape[1]:
+        k, v = k[:, block.keys], v[:, block.keys]
+    k, v = k.transpose(1, 2).to(dtype=dtype), v.transpose(1, 2).to(dtype=dtype)
     if block.hidden is not None:
         k, v = cleared(k, block.hidden), cleared(v, block.hidden)
     return _rows(problem, problem.q, dtype) * problem.scale, k, v

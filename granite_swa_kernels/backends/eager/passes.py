@@ -6,12 +6,13 @@ matrix product. Sums are in float32, or float64 for float64 inputs.
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..problem import UNBOUNDED, Gradients, Problem
-from . import fused
+from . import fused, fused_packed
 from .blocks import Band, Block, Span, spans
 from .masks import bias, cleared
 
@@ -23,6 +24,8 @@ _CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     if (whole := fused.as_one_block(problem)) is not None:
         return fused.forward(problem, whole, out, lse)
+    if (lengths := fused_packed.short_lengths(problem)) is not None:
+        return fused_packed.forward(problem, lengths, out, lse)
     narrow = _is_narrow(problem) and lse.dtype != torch.float64
     work = _Work(problem, lse.dtype, problem.q.dtype if narrow else lse.dtype, narrow)
     out, lse = work.by_group(out), work.by_group(lse.mT.unsqueeze(-1))
@@ -36,17 +39,17 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
             keys = _within(span, block)
             scores = work.apply_mask(work.scores(work.rows(span_q, block), k[:, :, keys]), span, block)
             block_out, block_lse = span_out[:, :, block.rows], span_lse[:, :, block.rows]
-            row_max = scores.amax(-1).view(block_lse.shape)
+            row_max = scores.amax(-1).view_as(block_lse)
             # The sink is one more score. Folding it in afterwards would round the LSE twice, and dq would show that.
             if work.sinks is not None:
                 row_max.clamp_(min=work.sinks)
             weights = _exp_(scores.sub_(row_max.clamp_(limits.min, limits.max).flatten(2, 3)))
-            row_sum = weights.sum(-1).view(block_lse.shape)
+            row_sum = weights.sum(-1).view_as(block_lse)
             if problem.dropout_p:
                 weights *= work.dropout(weights)
             if work.sinks is not None:
                 row_sum += (work.sinks - row_max).exp_()
-            block_lse.copy_(row_max + row_sum.log())
+            torch.add(row_max, row_sum.log(), out=block_lse)
             # The sum is at least 1 unless the row sees nothing, and then its weights are all 0.
             row_sum.clamp_(min=1)
             if narrow:  # Dividing first spares the output a second rounding.
@@ -59,10 +62,13 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
 
 def backward(problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> None:
     # The fused kernel takes delta from the rounded `out`, which is too rough for a window of a few keys.
-    whole = fused.as_one_block(problem)
+    whole, lengths = fused.as_one_block(problem), fused_packed.short_lengths(problem)
     if whole is not None and dlse is None and problem.width >= problem.k.shape[-3]:
         return fused.backward(problem, whole, out, lse, dout, grads)
-    work = _Work(problem, lse.dtype, lse.dtype, whole is None and _is_narrow(problem))  # the forward pass's scores
+    if lengths is not None and dlse is None and problem.width >= max(lengths.keys):
+        return fused_packed.backward(problem, lengths, out, lse, dout, grads)
+    narrow = whole is None and lengths is None and _is_narrow(problem)  # the forward pass's scores
+    work = _Work(problem, lse.dtype, lse.dtype, narrow)
     lse = work.by_group(lse.mT.unsqueeze(-1))
     lse = lse.masked_fill(lse.isneginf(), math.inf)  # Every weight of such a row is then 0.
     out, dout, dq = map(work.by_group, (out, dout, grads.dq))
@@ -121,7 +127,10 @@ class _Work:
         self.generator = None
         if problem.seed is not None:
             self.generator = torch.Generator(problem.q.device).manual_seed(int(problem.seed))
-        self.bias = functools.lru_cache(maxsize=4)(functools.partial(bias, dtype=dtype, device=problem.q.device))
+
+    @functools.cached_property
+    def bias(self) -> Callable[[Band], Tensor]:
+        return functools.lru_cache(maxsize=4)(functools.partial(bias, dtype=self.dtype, device=self.q.device))
 
     def by_head(self, x: Tensor) -> Tensor:
         """A view `[batch, heads, tokens, dim]` of a tensor laid out as k is."""
@@ -129,7 +138,7 @@ class _Work:
 
     def by_group(self, x: Tensor) -> Tensor:
         """A view `[batch, Hkv, tokens, group, dim]` of a tensor laid out as q is."""
-        return self.by_head(x.unflatten(-2, (-1, self.problem.group)))
+        return self.by_head(torch.unflatten(x, -2, (-1, self.problem.group)))
 
     def rows(self, x: Tensor, block: Block) -> Tensor:
         return x[:, :, block.rows].to(self.operands, memory_format=torch.contiguous_format).flatten(2, 3)
@@ -137,7 +146,7 @@ class _Work:
     def keys_and_values(self, span: Span) -> list[Tensor]:
         found = []
         for x in (self.k, self.v):
-            x = _take(x, span.batch, span.key_index)[:, :, span.keys].to(self.operands)
+            x = _take(x, span.batch, span.key_index)[:, :, span.keys].to(dtype=self.operands)
             if len(span.blocks) > 1:
                 x = x.contiguous()
             found.append(x if self.hidden is None else cleared(x, self.hidden[span.batch, span.keys]))
