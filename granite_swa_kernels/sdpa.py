@@ -6,6 +6,7 @@ from torch import Tensor
 from .api import attention
 from .ops.values import flag, require_tensors, tensor
 
+_LAYOUT = "The layout here is [batch, heads, tokens, head dim]"
 _WAY_OUT = (
     "Give causality as is_causal=True, a sliding window as window=, and padding as a bool mask of shape [B, 1, 1, S]; "
     "they combine. Packed documents need attention_varlen, and any other mask needs torch's own function"
@@ -26,7 +27,7 @@ def scaled_dot_product_attention(
     window: int | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """torch's function of this name, with sinks, a sliding window and a softcap. It copies nothing.
+    """torch's function of this name, with sinks, a sliding window and a softcap. It copies no input of up to four axes.
 
     Args:
         query: `[B, Hq, L, D]`. As in torch, there may be more or fewer leading axes, and they broadcast.
@@ -50,10 +51,17 @@ def scaled_dot_product_attention(
         leading = _leading(query, key, value)
         query, key, value = (_four_axes(x, leading[:-1]) for x in (query, key, value))
         q_shape, k_shape = query.shape, key.shape
+    if q_shape[1] < k_shape[1] or k_shape[1] != value.shape[1]:
+        heads = max(k_shape[1], value.shape[1])
+        query, key, value = (x.expand(-1, heads, -1, -1) if x.shape[1] == 1 else x for x in (query, key, value))
+        q_shape, k_shape = query.shape, key.shape
     if not enable_gqa and k_shape[1] != q_shape[1] and k_shape[1] != 1:
         raise ValueError(
-            f"query has {q_shape[1]} heads and key has {k_shape[1]}, which needs enable_gqa=True. "
-            "Both are [batch, heads, tokens, head dim]"
+            f"query has {q_shape[1]} heads and key has {k_shape[1]}, which needs enable_gqa=True. {_LAYOUT}"
+        )
+    if isinstance(sinks, Tensor) and sinks.shape != (q_shape[1],):
+        raise ValueError(
+            f"sinks must have shape [{q_shape[1]}], one for each query head, got {list(sinks.shape)}. {_LAYOUT}"
         )
     if attn_mask is not None:
         attn_mask = _key_mask(attn_mask, (*(leading or q_shape[:2])[:-1], *q_shape[1:3], k_shape[2]))
@@ -80,7 +88,7 @@ def _leading(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, ...]:
         raise ValueError(f"query, key and value must be [..., tokens, head dim], got shapes {list(map(list, shapes))}")
     if max(map(len, shapes)) == 2:
         return ()
-    return *torch.broadcast_shapes(*(shape[:-3] for shape in shapes)), query.shape[-3] if query.ndim > 2 else 1
+    return *torch.broadcast_shapes(*(shape[:-3] for shape in shapes)), max((1, *x)[-3] for x in shapes)
 
 
 def _four_axes(x: Tensor, batch: tuple[int, ...]) -> Tensor:
@@ -96,5 +104,5 @@ def _key_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
         raise ValueError(f"attn_mask has shape {list(mask.shape)}, which does not broadcast to {list(scores)}")
     if any(n > 1 and stride for n, stride in zip(mask.shape[-3:-1], mask.stride()[-3:-1], strict=True)):
         raise ValueError(f"attn_mask must be the same for every head and query, got {list(mask.shape)}. {_WAY_OUT}")
-    shared = mask[(None,) * (3 - mask.ndim)][..., :1, :1, :]
+    shared = mask[(None,) * (3 - mask.ndim)][..., :1, :1, :] if mask.numel() else mask.new_ones(1, 1, 1)
     return _four_axes(shared.expand(*shared.shape[:-1], scores[-1]), scores[:-3])[:, 0, 0]
