@@ -32,6 +32,8 @@ def attend(a: Attention) -> Results:
             from . import sharded
 
             return sharded.call(_attend_converted, a, _RESULTS, attention)  # type: ignore[no-any-return]
+        if hasattr(a.sinks, "device_mesh"):  # as in a layer whose projections return their local shards
+            raise TypeError("sinks is a DTensor and q is not. If q has this rank's heads, pass sinks.to_local()")
         results = _attend_converted(a)
     return results  # type: ignore[no-any-return]
 

@@ -1,7 +1,10 @@
 """Runs an op on DTensors. Each rank takes its own sequences and heads, so these shardings need no communication.
 
-The ranks' calls are plain ones, which go straight to their plans. Importing DTensor takes a second, so this module is
-imported only when a call has one.
+The ranks' calls are plain ones, which go straight to their plans. Importing DTensor takes several times as long as
+importing this package, so this module is imported only when a call has one.
+
+A rule for torch's `register_sharding` would need that import first. It also speaks of one axis of the mesh at a time,
+so it cannot say that all of them together must leave each rank whole groups of heads, nor give each its own seed.
 """
 
 from collections.abc import Callable

@@ -53,6 +53,8 @@ def _on_four_ranks():
     assert len(set(dropped)) == 4
     with pytest.raises(ValueError, match=r"sinks must have shape \[2\]"):
         attention(alike, alike, alike, torch.zeros(1))
+    with pytest.raises(TypeError, match="sinks is a DTensor and q is not"):
+        attention(*[alike.to_local()] * 3, distribute_tensor(torch.zeros(2), mesh, [Replicate(), Shard(0)]))
 
 
 def test_sharded_sequences_and_heads():
