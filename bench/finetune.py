@@ -1,7 +1,6 @@
 """`python -m bench.finetune` trains the same weights through `Trainer` with these kernels and with stock eager."""
 
 import argparse
-import json
 import shlex
 import sys
 import tempfile
@@ -17,6 +16,7 @@ from granite_swa_kernels import GraniteSWAForCausalLM
 
 from . import machine, trained
 from .__main__ import positive
+from .results import print_figures
 
 WEIGHT_RATE = 2e-5
 SINK_RATE = 5e-2  # A sink is a logit, so it has to move by whole units.
@@ -87,11 +87,7 @@ def main(arguments: Sequence[str]) -> None:
         "seconds": ours[2],
         "eager_seconds": stock[2],
     }
-    text = "{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(x)}" for name, x in figures.items()) + "\n}\n"
-    print(text, end="")
-    if args.output:
-        args.output.parent.mkdir(parents=True, exist_ok=True)
-        args.output.write_text(text)
+    print_figures(figures, args.output)
 
 
 if __name__ == "__main__":

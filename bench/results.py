@@ -54,6 +54,15 @@ class Results:
         partial.replace(self.path)
 
 
+def print_figures(figures: dict[str, Any], path: Path | None) -> None:
+    """For a command that has no rows: JSON with a figure on each line, which is also saved if there is a path."""
+    text = "{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(x)}" for name, x in figures.items()) + "\n}\n"
+    print(text, end="")
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+
 def load(paths: Sequence[Path]) -> dict[str, list[Row]]:
     """Each device's rows with their derived figures. A later file replaces the rows that it measured again.
 

@@ -1,7 +1,6 @@
 """`python -m bench.rollouts` compares the log-probabilities of sampled tokens with those of the training pass."""
 
 import argparse
-import json
 import shlex
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from granite_swa_kernels import enable
 from . import machine, trained
 from .__main__ import positive
 from .finetune import examples
+from .results import print_figures
 
 
 def gaps(model: Any, prompts: Any, new_tokens: int) -> Tensor:
@@ -56,11 +56,7 @@ def main(arguments: Sequence[str]) -> None:
                 model if invariant is None else enable(model, batch_invariant=invariant), prompts, args.new_tokens
             )
             figures[name] = {"mean": gap.mean().item(), "largest": gap.max().item(), "equal": (gap == 0).sum().item()}
-    text = "{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(x)}" for name, x in figures.items()) + "\n}\n"
-    print(text, end="")
-    if args.output:
-        args.output.parent.mkdir(parents=True, exist_ok=True)
-        args.output.write_text(text)
+    print_figures(figures, args.output)
 
 
 if __name__ == "__main__":

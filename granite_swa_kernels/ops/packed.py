@@ -24,7 +24,7 @@ _OPTIONS = Attention._fields.index("q_offset")  # the fields before it are tenso
 def attention_in_documents(a: Attention, reads_on_host: bool) -> Tensor:
     """`reads_on_host` says that the eager backend will run, which keeps the op out of Inductor's CUDA graphs."""
     if torch.is_autocast_enabled(a.q.device.type):
-        a = Attention(*ops.autocast_inputs(a[:3]), *a[3:])  # type: ignore[arg-type]
+        a = Attention(*ops.autocast_inputs(a[:3]), *a[3:])  # type: ignore[arg-type, call-arg]
     a = a._replace(training=torch.is_grad_enabled() and a.q.requires_grad)
     out: Tensor = (_UNCAPTURED if reads_on_host else _CAPTURED)(*a)[0]
     return out

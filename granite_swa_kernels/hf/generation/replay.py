@@ -85,7 +85,7 @@ def _with_replay(model: Any, loop: Callable[..., Any], args: tuple[Any, ...], kw
     config, cache = kwargs.get("generation_config"), kwargs.get(CACHE)
     owners = {x for x in (model, *type(model).__mro__) if not vars(x).keys().isdisjoint(_LOOP)}
     if torch.compiler.is_compiling() or model.device.type != "cuda":
-        skip(model, "the model is not on a GPU, or generate is compiled", say=False)
+        skip(model, "generate is compiled" if torch.compiler.is_compiling() else "the model is not on a GPU", say=False)
     elif not model._granite_swa_replays or model.config._attn_implementation != NAME:
         skip(model, "the model was enabled with replay=False, or has another attention", say=False)
     elif config is None or config.is_assistant or owners != {Replaying, GenerationMixin} or not _ORIGINAL_LOOP.intact():
