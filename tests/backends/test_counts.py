@@ -121,6 +121,7 @@ def test_hopper_forward_on_short_documents(simulator, window, most):
         assert flops(short) == 8 * 5 * (1 + 2 + 3) * 4 * 128 * 128 * DIM
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("consumers", ["shipped", 3])
 def test_hopper_full_layer_wastes_little_at_8192_tokens(simulator, consumers, monkeypatch):
     """The shipped forward, with two consumers, is faster on an H100 than the simulator's bound for L2 allows."""

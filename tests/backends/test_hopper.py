@@ -72,7 +72,7 @@ def test_no_order_changes_a_result_on_pages(simulate, device, name):
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
-@pytest.mark.parametrize("name", [*CLASSES, SPREAD], indirect=True)
+@pytest.mark.parametrize("name", [*CLASSES, pytest.param(SPREAD, marks=pytest.mark.slow)], indirect=True)
 def test_no_order_of_warps_and_completions_changes_a_result(simulate, device, name, packed):
     """The simulator raises on a hazard or a deadlock."""
     call = call_of(name, device, packed)
@@ -83,9 +83,10 @@ def test_no_order_of_warps_and_completions_changes_a_result(simulate, device, na
             call.check_repeat(call.run("hopper"), expected, "hopper")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "seed", "early"),
-    [(CLASSES[0], 5, False), (CLASSES[0], 106, True), pytest.param(SPREAD, 107, False, marks=pytest.mark.slow)],
+    [(CLASSES[0], 5, False), (CLASSES[0], 106, True), (SPREAD, 107, False)],
     indirect=["name"],
 )
 def test_the_shared_cases_in_other_orders(simulate, device, name, seed, early):
@@ -120,7 +121,7 @@ def reached_from_waits(ptx, stop):
     return "\n".join(lines[i] for i in sorted(seen))
 
 
-@pytest.mark.parametrize("name", [*CLASSES, SPREAD], indirect=True)
+@pytest.mark.parametrize("name", [*CLASSES, pytest.param(SPREAD, marks=pytest.mark.slow)], indirect=True)
 def test_a_barrier_and_a_fence_stand_between_a_wait_and_the_next_hand_over(hopper, device, name, monkeypatch):
     """A slot that goes round again before a slow warp has seen its phase hangs that warp, and TMA may overtake reads
     of a slot unless a fence comes first. The simulator shows neither, and some of these barriers are Triton's own.
@@ -161,6 +162,7 @@ def test_window_groups_pair_their_heads(hopper, device, group, name):
     random_call(device, torch.float16, (1, 301), heads=(2 * group, 2), dim=dim, window=128).verify("hopper")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "key", "options"), VARIANTS, ids=str)
 def test_every_variant_that_tune_may_choose_is_right(hopper, device, monkeypatch, name, key, options):
     monkeypatch.setitem(tables.table(90)[name], key, options)

@@ -71,6 +71,7 @@ def test_results_are_bitwise_repeatable(layer, backend, runner, request, device,
         call.check_repeat(call.run(backend), first, backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "queries", "window"), [("sm_86", 150, 128), ("sm_89", 1, 128), ("sm_120", 150, None)])
 @pytest.mark.parametrize("backend", ["triton"])
 def test_gpus_with_less_shared_memory(arch, queries, window, backend, runner):

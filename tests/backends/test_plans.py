@@ -51,7 +51,9 @@ def test_a_new_length_takes_few_python_calls(packed, window, kernel_backend, dev
             return packed_call(device, half, [tokens - 9, *[3] * (tokens % 4)], window=window)
         return random_call(device, half, (2, tokens), window=window)
 
-    call_of(151).run(kernel_backend)
+    first = call_of(151)
+    attend(*first.inputs, backend=kernel_backend, **first.options)  # Inference has a plan of its own.
+    first.run(kernel_backend)
     call = call_of(170)
     with python_calls() as forward:
         attend(*call.inputs, backend=kernel_backend, **call.options)

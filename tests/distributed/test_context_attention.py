@@ -84,7 +84,7 @@ def every_case():
     other_dtypes()
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_results_are_those_of_one_process(size):
     ranks.run(size, every_case)
 
@@ -182,7 +182,7 @@ def disagreements():
     verify(small_call(8 * size), sharding)  # The group is still in step.
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_fault_on_one_rank_is_an_error_on_all(size):
     ranks.run(size, disagreements)
 

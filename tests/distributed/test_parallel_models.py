@@ -88,7 +88,7 @@ def batches():
         assert_same_step(ours, stock, inputs_embeds=embeds, labels=ids)
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_loss_and_gradients_are_those_of_one_process(size):
     ranks.run(size, batches)
 
@@ -230,7 +230,7 @@ def fsdp():
     torch.testing.assert_close(step(ours, ids, labels=ids).loss, expected, rtol=0.01, atol=0)
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_fsdp2_alone_and_with_context_parallelism(size):
     ranks.run(size, fsdp)
 
@@ -256,7 +256,7 @@ def checkpoint(tmp_path):
     return str(tmp_path)
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_tensor_parallelism_by_transformers_plan(size, checkpoint):
     ranks.run(size, tensor_parallel, checkpoint)
 
