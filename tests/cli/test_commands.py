@@ -51,12 +51,13 @@ def test_demo(capsys):
 
 
 @pytest.mark.gpu
-def test_demo_on_a_gpu_replays_and_shows_times_only_if_that_is_real(sized, tmp_path, capsys):
+def test_demo_on_a_gpu_replays_and_shows_times_only_if_that_is_real(sized, graphs, tmp_path, capsys):
     stock_model().save_pretrained(tmp_path)
     assert main(["demo", "--model", str(tmp_path), "--tokens", "20", "--new-tokens", "9"]) == 0
     output = capsys.readouterr().out
     assert_demo_agrees(output)
     assert printed(output, "decode step").endswith("replayed from a CUDA graph")
+    assert graphs.replays
     for label in ("training step", "generation", "  without replay"):
         assert re.fullmatch(sized("not timed, since the device is simulated", TIMES), printed(output, label))
     assert (" ms" in output) == sized(False, True)

@@ -1,0 +1,3 @@
+from tests.hf.conftest import graphs
+
+__all__ = ["graphs"]
