@@ -15,7 +15,7 @@ from ..declaration import broken
 from ..recording import Number, StandIn, derived, each_call, fixed, keep_alive, step, value_of
 
 # A plan calls Triton's private launcher, and repeats its rules of specialisation. Both may change in any release.
-NEWEST_TESTED = 3, 8
+NEWEST_TESTED = 3, 9
 
 
 class _Misaligned(MockTensor):
