@@ -137,8 +137,8 @@ def mixed_call(device, half):
 
 def test_tiles_stay_whole_if_their_splits_find_no_room(ptxsim, monkeypatch):
     call, results, busiest = mixed_call("cpu", BF16), [], []
-    for slots in (99, 7, 1):
-        monkeypatch.setattr(splits, "MOST_PARTIALS", slots * 16 * 68)
+    for slots in (99, 25, 24):  # the first request has five splits of five rows
+        monkeypatch.setattr(splits, "MOST_PARTIALS", slots * 68)
         plans.clear()
         with ptxsim.device("sm_90", sm_count=4) as simulator:
             results.append(call.verify("triton", batch_invariant=True))
@@ -156,6 +156,19 @@ def test_a_short_chunk_on_a_long_context_is_shared_with_the_same_bits(ptxsim, sm
         assert all(map(torch.equal, call.verify("triton", batch_invariant=True), expected))
     [blocks] = (launch.read_bytes_by_cta for launch in simulator.launches if launch.name == "forward")
     assert max(blocks) < (0.8 if sm_count == 4 else 0.05) * sum(blocks) / 3  # of three tiles
+
+
+@pytest.mark.parametrize("window", [None, 700])
+def test_decodes_beside_a_chunk_share_its_scratch_memory(ptxsim, window):
+    """The drafts of 20 tokens have two tiles, and the second is not full."""
+    options = {"heads": (5, 1), "dim": 64, "page_size": 16, "window": window}
+    call = cache_call("cpu", BF16, [2100, 1536, 3000, 1024], [1, 20, 110, 3], **options)
+    with ptxsim.device("sm_90", sm_count=1, hazards=False):
+        expected = call.run("triton", batch_invariant=True)
+    with ptxsim.device("sm_90", sm_count=20) as simulator:
+        assert all(map(torch.equal, call.verify("triton", batch_invariant=True), expected))
+    merges = [launch for launch in simulator.launches if launch.name == "combine"]
+    assert [launch.written_bytes > 0 for launch in merges] == [True, True]
 
 
 def test_absent_pages_are_hidden_and_bad_ones_give_nan(kernels, device, half):
@@ -188,11 +201,15 @@ def off_and_on(ptxsim, call, sm_count=4):
 
 @slow
 @pytest.mark.parametrize("window", [128, None])
-@pytest.mark.parametrize("cached", [False, True], ids=["training", "prefill"])
-def test_training_and_prefill_take_little_more_work_and_no_more_memory(ptxsim, cached, window):
+@pytest.mark.parametrize(
+    "requests",
+    [None, ([1500, 900], [400, 300]), ([100] * 16, [100] * 16), ([20] * 64, [20] * 64)],
+    ids=["training", "chunks", "prompts", "short prompts"],
+)
+def test_training_and_prefill_take_little_more_work_and_no_more_memory(ptxsim, requests, window):
     call = partial(attention, *random_call("cpu", BF16, (1, 1024), heads=(5, 1)).inputs, window=window)
-    if cached:
-        call = on_shared_pages([1500, 900], [400, 300], True, heads=1, window=window)
+    if requests:
+        call = on_shared_pages(*requests, True, heads=1, window=window)
     (off, off_bytes), (on, on_bytes) = off_and_on(ptxsim, call, 33)
     assert sum(x.flops.total() for x in on) <= 1.3 * sum(x.flops.total() for x in off)
     assert 0 < on_bytes <= off_bytes
@@ -200,7 +217,8 @@ def test_training_and_prefill_take_little_more_work_and_no_more_memory(ptxsim, c
 
 @pytest.mark.parametrize(
     ("long", "short", "window"),
-    [(65_536, 1024, None), *(pytest.param(*x, marks=slow) for x in [(40_000, 200, None), (8192, 1024, 128)])],
+    [(65_536, 1024, None), (8192, 1024, None)]
+    + [pytest.param(*x, marks=slow) for x in [(40_000, 200, None), (8192, 1024, 128)]],
 )
 def test_a_decode_reads_little_more_and_one_long_request_fills_the_gpu(ptxsim, long, short, window):
     """One key head on 33 SMs is shared as four are on an H100's 132."""

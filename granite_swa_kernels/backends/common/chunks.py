@@ -139,7 +139,11 @@ def _write(
         start = tl.where(part == 0, 0, tl.minimum(cuts[0], end))
         stop = tl.where(part == parts - 1, end, tl.minimum(cuts[1], end))
         merged = (parts > 1) & (request.end != BAD)  # each part of a bad tile writes the same NaN
-        slot = tl.where(merged, before[1] + (entry if SPLIT is None else tile * parts + part), -1)
+        if SPLIT is None:
+            slot = before[1] + entry
+        else:
+            slot = (before[1] + tile * parts) * ROWS + part * pieces.row_count(request, tile, GROUP, ROWS)
+        slot = tl.where(merged, slot, -1)
         pieces.write(listing.chunks, 1 + before[0] + entry, request, (tile, start, stop, slot, holes), entry < count)
         fields = tile, start, stop, slot, slot, tl.where(merged, parts, 0)
         closes = (entry < count) & (parts > 1) & (part == (parts - 1 if SPLIT is None else 0))  # as `combine` takes it

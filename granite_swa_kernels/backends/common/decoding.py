@@ -20,7 +20,7 @@ from .chunks import DRAFT, SPLIT_COST, most_cuts
 from .launching import launch
 from .pieces import EXTRA, PITCH, SECTION, section_maxima
 from .schedule import schedule
-from .splits import SPLIT, slot_count, split_count
+from .splits import SPLIT, WAVES, slot_count, split_count
 from .visibility import Batching, Sizes
 
 BLOCKS_AN_SM = 2
@@ -53,7 +53,7 @@ class Division(NamedTuple):
     tiles: int  # the indices that `pieces.find` takes or, with `pieces`, the workers
     splits: int
     pieces: Tensor | None  # from `schedule`
-    partials: Tensor | None  # float32 rows of `Dv + EXTRA`: [splits, the LSE's] or [slots, Hkv, a tile's]
+    partials: Tensor | None  # float32 rows of `Dv + EXTRA`: [splits, the LSE's], or [slots, Hkv, the rows of a slot]
     append: Append
     append_tiles: int
     maxima: Tensor | None  # for `pieces.find`, if the call is packed
@@ -90,10 +90,10 @@ def run(problem: CacheProblem, out: Tensor, lse: Tensor, decoder: Decoder, prefi
     k_cache, v_cache = (view(x, 16 if problem.quantised and x.shape[3] % 16 == 0 else 8, most) for x in caches)
     tensors = Tensors(view(problem.q), k_cache, v_cache, view(out), lse)
     prefills = has_chunks(problem, decoder.rows)
-    division = _divide(problem, decoder, prefills, lse)
+    chunks = _empty_chunks(problem, prefiller, lse) if prefills else None
+    division = _divide(problem, decoder, chunks, lse)
     if prefills or division.pieces is not None:
         problem = aligned(problem)
-    chunks = _empty_chunks(problem, prefiller, lse) if prefills else None
     if chunks is not None:
         _schedule(problem, decoder, division, *_listing(problem, prefiller, chunks))
     elif division.pieces is not None:
@@ -213,8 +213,8 @@ def _keys(problem: CacheProblem, rows: int) -> int:
     return each_call(min, stored + problem.new_tokens, problem.left + tokens, problem.left + rows // problem.group + 2)
 
 
-def _divide(problem: CacheProblem, decoder: Decoder, prefills: bool, lse: Tensor) -> Division:
-    tokens, group, heads = problem.q.shape[-3], problem.group, problem.k_cache.shape[2]
+def _divide(problem: CacheProblem, decoder: Decoder, chunks: Chunks | None, lse: Tensor) -> Division:
+    tokens, group, heads, prefills = problem.q.shape[-3], problem.group, problem.k_cache.shape[2], chunks is not None
     tiles = 0 if prefills and not problem.packed else tile_count(problem, tokens * group, decoder.rows)
     resident, work = BLOCKS_AN_SM * device.current().processors, _keys(problem, decoder.rows) // SPLIT_COST.value
     splits, listed = problem.num_splits or 1, False
@@ -232,14 +232,16 @@ def _divide(problem: CacheProblem, decoder: Decoder, prefills: bool, lse: Tensor
     pieces, partials, width = None, None, problem.v_cache.shape[3] + EXTRA.value
     if listed:
         workers = _splits(int(heads), 4 * resident, resident, 2 * resident // int(heads))
-        slots = 2 * workers
-        if problem.batch_invariant and work > 1:
-            workers *= 2  # whole splits make the shares uneven, and a second wave of blocks fills the gaps
-            decodes = each_call(max, problem.batch - 1, 1) if prefills else tiles  # beside chunks, a tile each
-            slots = slot_count(decodes, _keys(problem, decoder.rows), heads * decoder.rows * width)
+        if work > 1 and problem.batch_invariant:
+            workers *= WAVES
+            if chunks is None:
+                partials = lse.new_empty(slot_count(problem, _keys(problem, decoder.rows), heads * width), heads, width)
+            else:  # the decodes are merged before the forward kernel starts
+                partials = chunks.partials
+        elif work > 1:
+            partials = lse.new_empty(2 * workers, heads, decoder.rows, width)
         pieces = lse.new_empty(workers + tiles, PITCH.value, dtype=torch.int32)
         tiles, splits = workers, 1
-        partials = lse.new_empty(slots, heads, decoder.rows, width) if work > 1 else None
     elif tiles and splits > 1:
         partials = lse.new_empty(splits, lse.numel(), width)
 
@@ -266,12 +268,14 @@ def _maxima(problem: CacheProblem, lse: Tensor, searched: bool) -> Tensor:
 
 def _schedule(problem: CacheProblem, decoder: Decoder, division: Division, *chunks: Any) -> None:
     """Without partial results, every tile costs 1, and so none is cut."""
-    unit, overhead, slots = 2 * MAX_TOKENS, 1, None
+    unit, overhead, waves = 2 * MAX_TOKENS, 1, 1
+    fixed: dict[str, int] = {"SPLIT": SPLIT} if problem.batch_invariant else {}
     if division.pieces is not None and division.partials is not None:  # the sum of all costs must fit 31 bits
         unit, overhead = UNIT + division.pieces.shape[0] * _keys(problem, decoder.rows) // 2**30, OVERHEAD
-        slots = division.partials.shape[0]
-    fixed = {"slots": slots, "SPLIT": SPLIT} if problem.batch_invariant else {}
-    blocks = each_call(min, problem.batch, 128) if division.pieces is None else division.tiles
+        if problem.batch_invariant:
+            waves, floats_a_slot = WAVES, problem.k_cache.shape[2] * division.partials.shape[-1]
+            fixed |= {"slots": division.partials.numel() // floats_a_slot, "WAVES": waves}
+    blocks = each_call(min, problem.batch, 128) if division.pieces is None else division.tiles // waves
     tiling = division.pieces, unit, overhead, problem.group, decoder.rows
     lists = (division.pieces is not None) + bool(chunks)
     launch(schedule, (blocks, lists), *requests(problem), *tiling, *chunks, **fixed, num_warps=8)

@@ -167,6 +167,12 @@ def find(
 
 
 @triton.jit
+def row_count(request: Request, tile: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """The rows of a tile that hold queries."""
+    return tl.minimum((request.q_end - request.q_begin) * GROUP - tile * ROWS, ROWS)
+
+
+@triton.jit
 def read(pieces: tl.tensor, index: tl.tensor) -> Piece:
     x: tl.tuple = ()
     for field in tl.static_range(10):

@@ -15,7 +15,7 @@ from ..problem import CacheProblem
 from ..recording import each_call
 from . import options
 from .cache_tiles import KOrV, Scale
-from .choice import arithmetic, height, keywords, tiles_of
+from .choice import arithmetic, fewest_rows, keywords, tiles_of
 from .decode import append_apart, decode
 from .forward import forward
 from .options import Tiles
@@ -36,6 +36,7 @@ def decoder(problem: CacheProblem) -> Decoder:
     if rows > tiles.ROWS * sequences:
         small = chunk.ROWS > 2 * tiles.ROWS and (problem.packed or rows <= 2 * tiles.ROWS)
         tiles = tiles._replace(ROWS=2 * tiles.ROWS) if small else chunk
+    tiles = tiles._replace(ROWS=max(tiles.ROWS, fewest_rows(problem)))
     return Decoder(tiles.ROWS, partial(_decode, tiles))
 
 
@@ -74,8 +75,7 @@ def _decode(tiles: Tiles, problem: CacheProblem, tensors: Tensors, division: Div
         numbers = problem.right, int(division.append != Append.APART)
         constants = problem.group, _has_fp8(problem), precision(problem.q)
         blocks = division.tiles * heads, division.splits
-        tiling = _keywords(problem, tiles) | {"HEIGHT": height(problem)}
-        launch(decode, blocks, *cache, *operands, *numbers, *constants, **tiling, **early)
+        launch(decode, blocks, *cache, *operands, *numbers, *constants, **_keywords(problem, tiles), **early)
     if division.partials is not None:
         results = partials, tensors.out, tensors.lse, sinks, division.pieces
         tokens, merging = problem.q.shape[-3], early | arithmetic(problem)

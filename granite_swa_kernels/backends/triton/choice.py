@@ -54,6 +54,6 @@ def arithmetic(problem: Problem | CacheProblem) -> dict[str, Any]:
     return {"SPLIT": fixed_split(problem), "enable_fp_fusion": False} if problem.batch_invariant else {}
 
 
-def height(problem: CacheProblem) -> int:
-    """The rows that the decode kernel pads a tile to, so that it multiplies as the forward kernel does."""
+def fewest_rows(problem: CacheProblem) -> int:
+    """Of a tile of the decode kernel, so that it multiplies as the forward kernel does."""
     return WARPGROUP_ROWS if problem.batch_invariant and device.current().capability in WARPGROUP_MMA else 0

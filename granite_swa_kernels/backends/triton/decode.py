@@ -18,7 +18,7 @@ from .cache_tiles import (
     scale_of,
 )
 from .invariant import aligned, finished, merged
-from .partials import store_partial
+from .partials import split_rows, store_partial
 from .tiles import (
     Rows,
     Scoring,
@@ -45,7 +45,7 @@ def _partial_rows(
     LISTED: tl.constexpr,
 ) -> tl.tensor:
     if LISTED:
-        row = (slot * sizes.heads + rows.kv_head).to(tl.int64) * ROWS + tl.arange(0, rows.index.shape[0])
+        row = (slot * sizes.heads + rows.kv_head).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     else:
         batches = sizes.batch if requests.cu_q is None else 1
         row = slot.to(tl.int64) * batches * sizes.heads * GROUP * sizes.q_len + rows.index
@@ -69,14 +69,13 @@ def _piece(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     LISTED: tl.constexpr,
-    HEIGHT: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
     k, v, table, pages, appends = cache[0], cache[1], cache[2], cache[3], cache[4]
     q, out, lse, partials, sinks = tensors[0], tensors[1], tensors[2], tensors[3], tensors[4]
     request, kv_head = piece.request, tl.program_id(0) % sizes.heads
     sequence = cached_sequence(request, sizes, False)
-    rows = rows_of(sequence, piece.tile, kv_head, sizes, requests.cu_q is not None, GROUP, ROWS, HEIGHT)
+    rows = rows_of(sequence, piece.tile, kv_head, sizes, requests.cu_q is not None, GROUP, ROWS)
     sink = load_sinks(sinks, rows.head)  # now, so that the end does not wait for memory
     kv = kv_sequence(requests, request, kv_head, pages)
     start, stop = piece.start, piece.stop
@@ -106,7 +105,7 @@ def _piece(
     else:  # `start` and `stop` count splits, from the first that the tile sees
         origin, v_scale = origin_of(source), scale_of(v.scale, kv.batch, kv.head)
         seen = tl.maximum(rows.start, origin)
-        base, total = aligned(seen, origin, SPLIT), no_keys(q_tile.shape[0], V_DIM)
+        base, total = aligned(seen, origin, SPLIT), no_keys(ROWS, V_DIM)
         count = tl.where(piece.slot < 0, steps(base, rows.stop, SPLIT, 1), piece.parts if LISTED else start + 1)
         splits = (0, 1) if SPLIT == UNBOUNDED else (start, tl.where(stop == UNBOUNDED, count, stop))
         for n in range(splits[1] - splits[0]):  # from 0, as in `cache_softmax.py`
@@ -117,7 +116,11 @@ def _piece(
             if SPLIT == UNBOUNDED or piece.slot < 0:
                 total = merged(total, state, v_scale)
             else:
-                row = _partial_rows(piece.slot + (split if LISTED else 0), rows, requests, sizes, GROUP, ROWS, LISTED)
+                if LISTED:
+                    slot = piece.slot + split * pieces.row_count(request, piece.tile, GROUP, ROWS)
+                    row = split_rows(slot + tl.arange(0, ROWS), sizes.heads, kv_head)
+                else:
+                    row = _partial_rows(piece.slot, rows, requests, sizes, GROUP, ROWS, LISTED)
                 store_partial(partials, row, rows.valid, state, v_scale, V_DIM)
         if piece.slot < 0:
             result, row_lse = finished(total, sink)
@@ -167,7 +170,6 @@ def decode(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     EARLY: tl.constexpr,
-    HEIGHT: tl.constexpr,  # the rows that a tile is padded to, or 0
     SPLIT: tl.constexpr = None,  # see `invariant.py`
 ) -> None:
     dependent.wait(EARLY)
@@ -184,7 +186,7 @@ def decode(
         if piece.tile * ROWS < (piece.request.q_end - piece.request.q_begin) * GROUP:
             # fmt: off
             _piece(piece, requests, sizes, cache, tensors, scoring,
-                   GROUP, DIM, V_DIM, PAGE, HAS_FP8, PRECISION, ROWS, KEYS, listed is not None, HEIGHT, SPLIT)
+                   GROUP, DIM, V_DIM, PAGE, HAS_FP8, PRECISION, ROWS, KEYS, listed is not None, SPLIT)
             # fmt: on
         index = index * 0 + piece.following
 

@@ -10,7 +10,7 @@ from ..common.softmax import finish, load_sinks
 from ..common.visibility import Batching, Sizes, apply_mask, poisoned
 from .cache_tiles import load_cached, operand, scale_of, widen_once
 from .invariant import aligned, finished, merged
-from .partials import store_partial
+from .partials import split_rows, store_partial
 from .tiles import (
     Scoring,
     accumulate,
@@ -87,7 +87,10 @@ def forward(
     if batching.chunks is not None:
         slot = chunks.read(batching.chunks, block_number(batching, sizes) // heads).slot
         if slot >= 0:
-            row = (slot * heads + rows.kv_head) * ROWS + tl.arange(0, ROWS)
+            if INVARIANT:
+                row = split_rows(slot + tl.arange(0, ROWS), heads, rows.kv_head)
+            else:
+                row = (slot * heads + rows.kv_head) * ROWS + tl.arange(0, ROWS)
             part_scale = scale_of(None if INVARIANT else v_scale, sequence.batch, rows.kv_head)
             store_partial(partials, row, rows.valid, state, part_scale, V_DIM)
             return

@@ -19,6 +19,12 @@ from .tiles import (
 
 
 @triton.jit
+def split_rows(slot: tl.tensor, heads: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    """Where the results of fixed splits are listed, a slot holds one row for each key head: see `splits.py`."""
+    return slot * heads + kv_head
+
+
+@triton.jit
 def store_partial(
     partials: tl.tensor, row: tl.tensor, valid: tl.tensor, state: Running, v_scale: tl.tensor, V_DIM: tl.constexpr
 ) -> None:
@@ -119,13 +125,17 @@ def combine(
     if listed is None:
         index = tl.program_id(0).to(tl.int64)
         _merge(results, index, index, tl.num_programs(0), splits, V_DIM, PARTS, SPLIT is not None)
-    else:
+    elif SPLIT is None or pieces.read(listed, tl.program_id(0) // heads).parts > 0:  # most of those workers have none
         piece, kv_head = pieces.read(listed, tl.program_id(0) // heads), tl.program_id(0) % heads
-        batch, q_begin, q_end, _end = piece.request
-        count = tl.where(piece.parts > 0, tl.minimum((q_end - q_begin) * GROUP - piece.tile * ROWS, ROWS), 0)
+        batch, q_begin, _q_end, _end = piece.request
+        count = tl.where(piece.parts > 0, pieces.row_count(piece.request, piece.tile, GROUP, ROWS), 0)
         batch_head = ((0 if PACKED else batch) * heads + kv_head).to(tl.int64) * GROUP
         for own in range(tl.program_id(1), count, tl.num_programs(1)):
             row = piece.tile * ROWS + own
-            first = ((piece.slot - piece.parts + 1 if SPLIT is None else piece.slot) * heads + kv_head) * ROWS + own
+            if SPLIT is None:
+                first = ((piece.slot - piece.parts + 1) * heads + kv_head) * ROWS + own
+            else:
+                first = split_rows(piece.slot + own, heads, kv_head)
             index = (batch_head + row % GROUP) * q_len + q_begin + row // GROUP
-            _merge(results, index, first, heads * ROWS, piece.parts, V_DIM, PARTS, SPLIT is not None)
+            stride = heads * (ROWS if SPLIT is None else count)
+            _merge(results, index, first, stride, piece.parts, V_DIM, PARTS, SPLIT is not None)

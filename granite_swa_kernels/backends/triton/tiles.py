@@ -90,10 +90,8 @@ def rows_of(
     PACKED: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
-    HEIGHT: tl.constexpr = 0,
 ) -> Rows:
-    """A `HEIGHT` above `ROWS` pads the tile with rows that are not valid."""
-    row = tile * ROWS + tl.arange(0, max(ROWS, HEIGHT))
+    row = tile * ROWS + tl.arange(0, ROWS)
     token = sequence.queries.begin + row // GROUP
     head = kv_head * GROUP + row % GROUP
     begin = sequence.queries.begin + tile * ROWS // GROUP
@@ -101,8 +99,6 @@ def rows_of(
     start, stop = reach(sequence.keys, begin, end)
     batch_head = sequence.batch.to(tl.int64) * (0 if PACKED else 1) * sizes.heads * GROUP + head
     valid = token < end
-    if HEIGHT > ROWS:
-        valid &= tl.arange(0, HEIGHT) < ROWS
     return Rows(token, head, valid, batch_head, batch_head * sizes.q_len + token, begin, end, start, stop, kv_head)
 
 
