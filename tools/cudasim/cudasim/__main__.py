@@ -13,17 +13,23 @@ from .build import library
 PACKAGE = Path(__file__).parent
 
 
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m cudasim", description=__doc__)
     parser.add_argument("--arch", default="sm_90", choices=TARGETS)
     parser.add_argument("--devices", type=int, default=1, choices=range(1, 9))
-    parser.add_argument("--sms", type=int, default=4, help="few keep persistent kernels quick")
-    parser.add_argument("--megabytes", type=int, default=8192, help="of memory on each device")
+    parser.add_argument("--sms", type=positive, default=4, help="few keep persistent kernels quick")
+    parser.add_argument("--megabytes", type=positive, default=8192, help="of memory on each device")
     parser.add_argument("--driver", type=int, default=13000, help="the version that the driver reports")
     parser.add_argument("--dry", action="store_true", help="compute nothing, so that the host's time can be taken")
-    parser.add_argument("program")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    parser.add_argument("command", nargs=argparse.PARSER)
     options = parser.parse_args()
+    command = options.command[1:] if options.command[0] == "--" else options.command
     try:
         driver = library()
     except ptxsim.SimError as error:
@@ -50,9 +56,9 @@ def main() -> None:
     env.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton/cache"))  # where a kernel's PTX is found
     env.setdefault("TORCHINDUCTOR_CACHE_DIR", str(driver.parent / f"inductor-{options.arch}"))
     try:
-        os.execvp(options.program, [options.program, *options.arguments])
+        os.execvp(command[0], command)
     except OSError as error:
-        parser.exit(2, f"cannot start {options.program}: {error.strerror}\n")
+        parser.exit(2, f"cannot start {command[0]}: {error.strerror}\n")
 
 
 main()

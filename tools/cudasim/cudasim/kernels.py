@@ -1,6 +1,5 @@
 """Runs the kernels that reach the driver in ptxsim: Triton's, Inductor's, and those that nvcc embedded in a module."""
 
-import collections
 import contextlib
 import ctypes
 import dataclasses
@@ -17,7 +16,6 @@ from ptxsim.targets import TARGETS
 from . import work
 
 _MOST_REGIONS = 4096
-launched: collections.Counter[str] = collections.Counter()  # by kernel name, replays included
 _functions: dict[int, tuple[bytes, str]] = {}
 _recorders: list[Simulator] = []
 
@@ -75,7 +73,6 @@ def _launch(
         simulator = _simulator()
         simulator.launch(kernel, sizes[:3], sizes[3:], shared, params, regions, False, trusted)
         simulator.launches[-1].dependent = bool(dependent)
-        launched[kernel.name] += 1
 
     return work.submit(stream, run)
 
