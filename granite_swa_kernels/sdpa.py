@@ -44,7 +44,7 @@ def scaled_dot_product_attention(
     Returns:
         `[B, Hq, L, Dv]`, a transposed view, so that `out.transpose(1, 2)` is contiguous.
     """
-    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)) or query.is_nested:
         require_tensors(query=query, key=key, value=value)
     q_shape, k_shape, v_shape, leading = query.shape, key.shape, value.shape, None
     if not (len(q_shape) == len(k_shape) == len(v_shape) == 4 and q_shape[0] == k_shape[0] == v_shape[0]):
@@ -55,10 +55,16 @@ def scaled_dot_product_attention(
         heads = max(k_shape[1], value.shape[1])
         query, key, value = (x.expand(-1, heads, -1, -1) if x.shape[1] == 1 else x for x in (query, key, value))
         q_shape, k_shape = query.shape, key.shape
-    if not enable_gqa and k_shape[1] != q_shape[1] and k_shape[1] != 1:
+    if k_shape[1:3] != value.shape[1:3]:
         raise ValueError(
-            f"query has {q_shape[1]} heads and key has {k_shape[1]}, which needs enable_gqa=True. {_LAYOUT}"
+            f"key and value must have the same heads and tokens, got {list(k_shape[1:3])} and "
+            f"{list(value.shape[1:3])}. {_LAYOUT}"
         )
+    if k_shape[1] != q_shape[1] and k_shape[1] != 1:
+        divides = 0 < k_shape[1] < q_shape[1] and not q_shape[1] % k_shape[1]
+        if not (divides and flag("enable_gqa", enable_gqa)):
+            fault = "needs enable_gqa=True" if divides else "does not divide them"
+            raise ValueError(f"query has {q_shape[1]} heads and key has {k_shape[1]}, which {fault}. {_LAYOUT}")
     if isinstance(sinks, Tensor) and sinks.shape != (q_shape[1],):
         raise ValueError(
             f"sinks must have shape [{q_shape[1]}], one for each query head, got {list(sinks.shape)}. {_LAYOUT}"

@@ -31,9 +31,10 @@ def attend(a: Attention) -> Results:
         if hasattr(a.q, "device_mesh"):
             from . import sharded
 
-            return sharded.call(_attend_converted, a, _RESULTS, attention)  # type: ignore[no-any-return]
-        if hasattr(a.sinks, "device_mesh"):  # as in a layer whose projections return their local shards
-            raise TypeError("sinks is a DTensor and q is not. If q has this rank's heads, pass sinks.to_local()")
+            return sharded.call(_attend_converted, _autocast(a), _RESULTS, attention)  # type: ignore[no-any-return]
+        for name, x in zip(a._fields[:_OPTIONS], a, strict=False):
+            if hasattr(x, "device_mesh"):  # as the sinks of a layer whose projections return their local shards
+                raise TypeError(f"{name} is a DTensor and q is not. If q is this rank's part, pass {name}.to_local()")
         results = _attend_converted(a)
     return results  # type: ignore[no-any-return]
 
@@ -122,6 +123,12 @@ def _cast(a: Attention, dtype: torch.dtype) -> Attention:
     return Attention._make((*autocast_inputs(a[:3], dtype), *a[3:]))
 
 
+def _autocast(a: Attention) -> Attention:
+    """For the rules of DTensor and `vmap`, which check a call before it reaches autocast."""
+    device = "cuda" if a.q.is_cuda else "cpu"
+    return _cast(a, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else a
+
+
 def autocast_inputs(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
     dtype = dtype or torch.get_autocast_dtype(tensors[0].device.type)
     return [
@@ -140,7 +147,7 @@ BACKWARD = Op("attention_backward", AttentionBackward, _backward, _backward_fake
 attention: Callable[..., Results] = FORWARD.overload
 attention_backward = BACKWARD.overload
 
-vmap.register(FORWARD, _RESULTS, _forward_fake)
+vmap.register(FORWARD, _RESULTS, lambda a: _forward_fake(_autocast(a)))
 vmap.register(BACKWARD, ("q", "k", "v", "sinks"), _backward_fake)
 FORWARD.register_flops(lambda a: flops.forward_flops(checked_problem(a)))
 BACKWARD.register_flops(lambda a: flops.backward_flops(checked_problem(a)))

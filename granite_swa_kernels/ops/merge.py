@@ -30,4 +30,5 @@ library.define(
     tags=[torch.Tag.pt2_compliant_tag],
 )
 merge_attention = torch.ops.granite_swa.merge_attention.default
-library.impl(merge_attention, merge, "CompositeImplicitAutograd")
+for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):  # `vmap` looks only for the second
+    library.impl(merge_attention, merge, key)

@@ -51,6 +51,10 @@ def _on_four_ranks():
     alike = distribute_tensor(torch.randn(1, 9, 1, 8).repeat(2, 1, 2, 1), mesh, [Shard(0), Shard(2)])
     dropped = ranks.gathered(attention(alike, alike, alike, dropout_p=0.5).to_local().sum().item())
     assert len(set(dropped)) == 4
+    with torch.autocast("cpu"):
+        assert attention(alike, alike, alike.bfloat16()).to_local().dtype == torch.bfloat16
+    with pytest.raises(TypeError, match="k is a DTensor and q is not"):
+        attention(alike.full_tensor(), alike, alike)
     with pytest.raises(ValueError, match=r"sinks must have shape \[2\]"):
         attention(alike, alike, alike, torch.zeros(1))
     with pytest.raises(TypeError, match="sinks is a DTensor and q is not"):

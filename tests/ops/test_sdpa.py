@@ -65,7 +65,12 @@ def test_it_copies_nothing():
         ({"attn_mask": torch.zeros(7)}, "must be bool, got torch.float32. Give causality as is_causal=True"),
         ({"attn_mask": torch.ones(7, 7).tril().bool()}, "the same for every head and query.* is_causal=True"),
         ({"attn_mask": KEYS}, r"shape \[2, 7\], which does not broadcast to \[2, 4, 7, 7\]"),
-        ({"key": torch.zeros(2, 2, 7, 8)}, "4 heads and key has 2, which needs enable_gqa=True"),
+        (dict.fromkeys(("key", "value"), torch.zeros(2, 2, 7, 8)), "key has 2, which needs enable_gqa=True"),
+        (
+            dict.fromkeys(("key", "value"), torch.zeros(2, 3, 7, 8)),
+            r"key has 3, which does not divide.* \[batch, heads",
+        ),
+        ({"value": torch.zeros(2, 4, 6, 8)}, r"same heads and tokens, got \[4, 7\] and \[4, 6\]"),
         ({"sinks": torch.zeros(7)}, r"shape \[4\].* The layout here is \[batch, heads, tokens, head dim\]$"),
         ({"value": torch.zeros(8)}, r"must be \[..., tokens, head dim\]"),
         ({"value": None}, "value must be a tensor"),
@@ -74,6 +79,13 @@ def test_it_copies_nothing():
 def test_what_it_cannot_do_is_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         scaled_dot_product_attention(**dict.fromkeys(("query", "key", "value"), torch.zeros(2, 4, 7, 8)) | options)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_tensors_are_refused():
+    x = torch.nested.nested_tensor([torch.zeros(4, 3, 8), torch.zeros(4, 5, 8)])
+    with pytest.raises(TypeError, match="query must be a dense tensor"):
+        scaled_dot_product_attention(x, x, x)
 
 
 def test_attention_recognises_torchs_layout_by_the_sinks():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.func import grad, hessian, jacrev, vmap
 
-from granite_swa_kernels import apply_rope, attention
+from granite_swa_kernels import apply_rope, attention, merge_attention
 from granite_swa_kernels.backends import plans
 from granite_swa_kernels.backends.eager import passes
 from tests.support import attend, packed_call, random_call
@@ -75,6 +75,20 @@ def test_dropout_under_vmap_follows_its_randomness():
     for randomness in ("same", "different"):
         first, second = vmap(grad(lambda x: attention(x, x, x, dropout_p=0.5).sum()), randomness=randomness)(x)
         assert torch.equal(first, second) == (randomness == "same")
+
+
+def test_autocast_under_vmap_takes_mixed_dtypes():
+    q, v = torch.randn(SAMPLES, 1, 6, 2, 8), torch.randn(SAMPLES, 1, 6, 2, 8).bfloat16()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(vmap(attention)(q, q, v), torch.stack(list(map(attention, q, q, v))))
+
+
+def test_merging_under_vmap():
+    def merged(outs, lses):
+        return merge_attention(outs.unbind(), lses.unbind(), torch.ones(2))[0]
+
+    outs, lses = torch.randn(SAMPLES, 2, 5, 2, 8), torch.randn(SAMPLES, 2, 2, 5)
+    torch.testing.assert_close(vmap(merged)(outs, lses), torch.stack(list(map(merged, outs, lses))))
 
 
 def test_rope_under_vmap_and_to_any_order():
