@@ -5,6 +5,7 @@ Processes that the program starts inherit that path. Servers and launchers load 
 
 import argparse
 import os
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -33,6 +34,8 @@ def run(args: argparse.Namespace) -> NoReturn:
         command = [sys.executable, "-m", program]
     elif _starts_itself(program):
         command = [os.path.abspath(program)]
+    elif program.endswith(".sh") and os.path.isfile(program):
+        sys.exit(f"granite-swa run: name this script's shell, as in: granite-swa run bash {shlex.quote(program)}")
     elif os.path.exists(os.path.join(program, "__main__.py") if os.path.isdir(program) else program):
         command = [sys.executable, "--", program]
     elif installed := shutil.which(program):

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,6 +17,8 @@ import torch
 import transformers
 
 from granite_swa_kernels.cli import supervisor
+from granite_swa_kernels.cli.main import main
+from granite_swa_kernels.cli.run import STARTUP
 from tests.hf import tiny
 from tests.hf.tiny import stock_model
 
@@ -26,6 +29,7 @@ ENVIRONMENT = os.environ | {
     "HF_HUB_DISABLE_UPDATE_CHECK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+SUPERVISOR = [sys.executable, "-I", "-S", supervisor.__file__]
 NOTHING = b"granite-swa run: nothing was enabled."
 PROGRAM = """
 import contextlib, io, json, os, sys
@@ -211,7 +215,7 @@ def test_an_executable_file(text, printed, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGKILL])
 def test_a_signal_reaches_the_program_and_ends_the_run_as_it_does_the_program(number):
-    command = [sys.executable, "-I", "-S", supervisor.__file__, "cat"]
+    command = [*SUPERVISOR, "cat"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as run:
         os.write(run.stdin.fileno(), b"x")
         assert run.stdout.read(1) == b"x"
@@ -220,24 +224,57 @@ def test_a_signal_reaches_the_program_and_ends_the_run_as_it_does_the_program(nu
         assert run.wait() == -number
 
 
-def test_the_keyboard_interrupts_the_program_once():
+@pytest.mark.parametrize("case", ["typed", "typed at a program in another group", "sent"])
+def test_an_interrupt_in_a_terminal_reaches_the_program_once(case):
     """SIGUSR1 is forwarded after any second SIGINT would have been."""
     program = """if True:
-        import os, signal
+        import os, signal, sys
         signal.pthread_sigmask(signal.SIG_BLOCK, both := {signal.SIGINT, signal.SIGUSR1})
+        if "group" in sys.argv[1]:
+            os.setpgid(0, 0)
+        signal.alarm(30)
         print("ready")
         first = signal.sigwait(both)
         os.kill(os.getppid(), signal.SIGUSR1)
         print("got", first.name, signal.sigwait(both).name)
     """
     ours, theirs = pty.openpty()
-    command = ["setsid", "--ctty", sys.executable, "-I", "-S", supervisor.__file__, sys.executable, "-c", program]
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs), open(ours, "r+b", 0) as terminal:
+    command = ["setsid", "--ctty", *SUPERVISOR, sys.executable, "-c", program, case]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as run, open(ours, "r+b", 0) as terminal:
         os.close(theirs)
         assert b"ready" in terminal.readline()
-        terminal.write(b"\x03")
+        run.send_signal(signal.SIGINT) if case == "sent" else terminal.write(b"\x03")
         assert b"got SIGINT SIGUSR1" in terminal.readline()
         assert NOTHING in terminal.readline()
+
+
+@pytest.mark.parametrize("setting", ["exec 2>&-", "exec 2>/dev/full", "trap '' CHLD"])
+def test_the_status_is_the_programs_wherever_it_runs(setting):
+    command = ["bash", "-c", f'{setting}; exec "$@"', "bash", *SUPERVISOR, "sh", "-c", "exit 7"]
+    assert subprocess.run(command, timeout=60).returncode == 7
+
+
+def test_a_colon_in_the_temporary_folder_hides_no_model(tmp_path):
+    (temporary := tmp_path / "12:00").mkdir()
+    program = "import runpy, sys; runpy.run_path(sys.argv[1])['mark_enabled']()"
+    command = [*SUPERVISOR, sys.executable, "-c", program, supervisor.__file__]
+    done = subprocess.run(command, env=os.environ | {"TMPDIR": str(temporary)}, capture_output=True)
+    assert (done.returncode, done.stderr, list(tmp_path.rglob("*"))) == (0, b"", [temporary])
+
+
+def test_two_installations_give_way_to_the_users_sitecustomize(tmp_path):
+    shutil.copytree(STARTUP, tmp_path / "other")
+    (tmp_path / "sitecustomize.py").write_text("print('mine')")
+    path = os.pathsep.join(map(str, (STARTUP, tmp_path / "other", tmp_path)))
+    done = subprocess.run([sys.executable, "-c", ""], env=os.environ | {"PYTHONPATH": path}, capture_output=True)
+    assert (done.stdout, done.stderr) == (b"mine\n", b"")
+
+
+def test_a_shell_script_is_not_given_to_python(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "execve")  # which would replace pytest
+    (script := tmp_path / "my train.sh").write_text("#!/bin/bash")
+    with pytest.raises(SystemExit, match=r"granite-swa run bash '.*/my train.sh'"):
+        main(["run", str(script)])
 
 
 @pytest.mark.slow

@@ -33,8 +33,9 @@ class _WhenModelsLoad:
 
 
 def _give_way_to_the_hidden_sitecustomize() -> None:
-    others = [folder for folder in sys.path if os.path.abspath(folder) != os.path.dirname(__file__)]
-    spec = PathFinder.find_spec("sitecustomize", others)
+    """It comes later on the path. An earlier one may be that of another installation's `run`, which gave way to us."""
+    folders = list(map(os.path.abspath, sys.path))
+    spec = PathFinder.find_spec("sitecustomize", folders[folders.index(os.path.dirname(__file__)) + 1 :])
     if spec is not None and spec.loader is not None:
         sys.modules["sitecustomize"] = module = module_from_spec(spec)
         spec.loader.exec_module(module)
