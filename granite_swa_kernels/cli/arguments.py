@@ -6,8 +6,10 @@ from ..backends.problem import MAX_TOKENS
 
 
 def seconds(text: str) -> float:
-    if not 0 < float(text) < 1e6:
+    if not float(text) > 0:
         raise argparse.ArgumentTypeError(f"must be a positive number of seconds, got {text!r}")
+    if float(text) >= 1e6:
+        raise argparse.ArgumentTypeError(f"must be less than a million seconds, got {text!r}")
     return float(text)
 
 

@@ -1,6 +1,7 @@
 """The command line: `python -m granite_swa_kernels check | demo | info | run | tune`."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -48,7 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.command == "demo" and args.prompt is not None and args.model is None:
         demo.error("--prompt needs --model: the random model has no tokenizer")
-    status: int = args.run(args)
+    try:
+        status: int = args.run(args)
+    except KeyboardInterrupt:
+        print(f"granite-swa {args.command}: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
     return status
 
 

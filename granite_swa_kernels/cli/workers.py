@@ -3,11 +3,15 @@
 `multiprocessing.Pool` and `ProcessPoolExecutor` cannot stop one task, and lose the rest when a worker dies.
 """
 
+import fcntl
 import math
 import multiprocessing
 import os
+import signal
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, TypeVar
@@ -40,14 +44,43 @@ def worker_count(gpu_bytes: int) -> int:
 def _serve(connection: Connection) -> None:
     global _parent
     _parent = connection
+    _end_with_the_command()
     os.dup2(2, 1)  # what compilers print stays out of the command's own output
     while True:
-        function, task = connection.recv()
+        try:
+            function, task = connection.recv()
+        except EOFError:  # the command ended while this process was starting
+            return
         try:
             connection.send(function(task))
         except Exception as error:
             lines = str(error).strip().splitlines() or [""]
             connection.send(Failure(f"{type(error).__name__}: {lines[0][:400]}"))
+
+
+def _end_with_the_command() -> None:
+    """Even a hung worker must free the GPU if the command is killed. Its pipe then closes, and SIGIO ends the worker.
+
+    A thread that waits for the command would keep `generate` from capturing a graph before torch 2.14.
+    """
+    command = multiprocessing.parent_process()
+    assert command is not None
+    fcntl.fcntl(command.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(command.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _start_server() -> None:
+    """Starts the process that forks the workers. It imports what the command would, and leaves Ctrl-C to that."""
+    if path := os.environ.get("PYTHONPATH"):
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
+    here, handler = os.getcwd(), signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        if os.path.isdir(sys.path[0]):  # it imports first from its working folder, and ours may hold another version
+            os.chdir(sys.path[0])
+        forkserver.ensure_running()
+    finally:
+        os.chdir(here)
+        signal.signal(signal.SIGINT, handler)
 
 
 class Workers:
@@ -108,9 +141,11 @@ class Workers:
             self._stop(connection)
 
     def _start(self) -> Any:
+        _start_server()
         ours, theirs = self._context.Pipe()
-        self._processes[ours] = process = self._context.Process(target=_serve, args=(theirs,), daemon=True)
+        process = self._context.Process(target=_serve, args=(theirs,), daemon=True)
         process.start()
+        self._processes[ours] = process
         theirs.close()
         return ours
 

@@ -1,7 +1,9 @@
 """`check`."""
 
+import multiprocessing
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -17,10 +19,10 @@ from granite_swa_kernels.cli import calls
 from granite_swa_kernels.cli.backend_log import Use
 from granite_swa_kernels.cli.calls import Layer
 from granite_swa_kernels.cli.check import command, parts, timings, training, verify
-from granite_swa_kernels.cli.check.report import Outcome, report
+from granite_swa_kernels.cli.check.report import Outcome, described, report
 from granite_swa_kernels.cli.check.size import Size
 from granite_swa_kernels.cli.main import main
-from granite_swa_kernels.cli.workers import Failure, Workers
+from granite_swa_kernels.cli.workers import Failure, Workers, _serve
 
 PACKAGE = Path(granite_swa_kernels.__file__).parent
 ON_A_CPU = Size.of(torch.device("cpu"), quick=True)
@@ -59,6 +61,46 @@ def test_a_hung_or_dead_part_costs_one_line_and_a_cpu_checks_no_kernel(tmp_path)
     assert "\n- **dies** FAILED: `its process crashed`." in done.stdout
     assert "NO KERNEL is checked or timed" in done.stdout
     assert re.search(r"^\[ 5/5\] ", done.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+def test_a_check_that_is_stopped_leaves_no_process(number, tmp_path):
+    """It runs as an installed command does, in a folder whose files its workers must not import."""
+    (tmp_path / "random.py").write_text("raise SystemExit('imported from the working folder')")
+    words = [sys.executable, Path(__file__).with_name("damaged.py"), "check", "--only", "rope", "--only", "hangs"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.path.relpath(PACKAGE.parent, tmp_path)}
+    options = {"cwd": tmp_path, "env": environment, "stderr": subprocess.PIPE, "start_new_session": True, "bufsize": 0}
+    with subprocess.Popen(words, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options) as run:
+        assert any(re.match(rb"\[ 1/2\] rope +passed", line) for line in run.stderr)
+        (os.killpg if number == signal.SIGINT else os.kill)(run.pid, number)
+        try:
+            said = run.communicate(timeout=60)[1]  # which waits for every process that has the pipe
+        except subprocess.TimeoutExpired:
+            os.killpg(run.pid, signal.SIGKILL)
+            raise
+    expected = (130, b"granite-swa check: interrupted\n") if number == signal.SIGINT else (-number, b"")
+    assert (run.returncode, said) == expected
+
+
+def test_a_worker_whose_command_has_gone_ends_quietly():
+    context = multiprocessing.get_context("forkserver")
+    ours, theirs = context.Pipe()
+    ours.close()
+    (worker := context.Process(target=_serve, args=(theirs,))).start()
+    worker.join()
+    assert worker.exitcode == 0
+
+
+def test_a_timeout_that_is_too_long_is_called_so(capsys):
+    with pytest.raises(SystemExit):
+        main(["check", "--timeout", "inf"])
+    assert "--timeout: must be less than a million seconds, got 'inf'" in capsys.readouterr().err
+
+
+def test_a_check_of_nothing_does_not_pass(monkeypatch):
+    monkeypatch.setenv("GRANITE_SWA_DISABLE", "triton")
+    with pytest.raises(SystemExit, match=r"nothing to do\. The kernels are not timed, since they do not run here"):
+        main(["check", "--only", "timings"])
 
 
 def test_an_unknown_word_is_refused_before_anything_runs(monkeypatch):
@@ -137,6 +179,18 @@ def test_the_report_names_no_path_or_host(monkeypatch):
     assert "`OSError: PATH: bad / 'a' on HOST (PATH, PATH) in window/d64`" in text
     assert "not loadable (PATH)" in text
     assert "export GRANITE_SWA_DISABLE=cuda,torch\n" in text
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("['gcc', '-L/home/ann lee/lib', '-I/home/ann/inc", "['gcc', PATH, 'PATH"),  # as when Triton has no Python.h
+        ("/data/run (ann)/x.so: bad, and /home/ann,lee/x, too", "PATH: bad, and PATH, too"),
+        ("q / k in window/d128/16bit", "q / k in window/d128/16bit"),
+    ],
+)
+def test_paths_of_other_forms(text, expected):
+    assert described(text) == expected
 
 
 def test_the_report_takes_the_fastest_of_torchs_kernels_that_ran():

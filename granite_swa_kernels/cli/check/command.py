@@ -20,7 +20,9 @@ TIMINGS = "timings"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = [*parts.PARTS, TIMINGS]
     parser.add_argument("--quick", action="store_true", help="small sizes, each kernel in one variant, and no timings")
-    parser.add_argument("--only", nargs="+", choices=names, metavar="PART", help=f"some of: {', '.join(names)}")
+    parser.add_argument(
+        "--only", action="extend", nargs="+", choices=names, metavar="PART", help=f"some of: {', '.join(names)}"
+    )
     parser.add_argument("--timeout", type=seconds, default=120, metavar="SECONDS", help="for one part (120)")
 
 
@@ -32,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
     size = Size.of(default_device(), args.quick)
     chosen = args.only or (list(parts.QUICK) if size.quick else [*parts.PARTS, TIMINGS])
     outcomes = {name: Outcome() for name in chosen if name != TIMINGS}
+    if not outcomes and (why_not := _why_untimed(size, disabled, outcomes)):
+        sys.exit(f"granite-swa check: there is nothing to do. The kernels are {why_not}")
     scope, count = _scope(size, bool(args.only)), worker_count(size.gpu_bytes)
     _progress(f"{scope}\nChecking {len(outcomes)} parts on {machine['device']}, {count} at a time")
 

@@ -11,6 +11,14 @@ from ..workers import Failure
 from .timings import OURS, Work
 
 Times = dict[Work, dict[str, float | Failure]]  # microseconds, by kernel
+_PATH = re.compile(
+    r"""
+    (['"]) (?:-[IL])? [~.]*/ .*? \1             # in quotes
+    | (?<![\w/]) (?:-[IL])? [~.]*/ [^\s:]*[^\s:,)]  # bare, perhaps as a compiler's option
+      (?:\ [^\s:/]+/ [^\s:]*[^\s:,)])*           # and going on after a space
+    """,
+    re.VERBOSE,
+)
 
 
 @dataclass
@@ -61,7 +69,7 @@ def _results(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
     for part, outcome in outcomes.items():
         result = "FAILED" if outcome.failed else described(outcome.result)
         groups.setdefault((result, ", ".join(outcome.backends)), []).append(part)
-    yield from ("| Result | Backends | Parts |", "|---|---|---|")
+    yield from ("| Result | Backends | Parts |", "|---|---|---|") if groups else ()
     for (result, backends), parts in sorted(groups.items()):
         yield f"| {result} | {backends} | {', '.join(parts)} |"
 
@@ -94,7 +102,7 @@ def _timings(times: Times) -> Iterator[str]:
 
 def _plain(text: str) -> str:
     """One line, without paths, this host's name, or what would end a table's cell or a span of code."""
-    text = re.sub(r"""(['"])[~.]*/.*?\1|(?<![\w/])[~.]*/[^\s:,)]+(?: [^\s:,)/]+/[^\s:,)]+)*""", "PATH", text)
+    text = _PATH.sub("PATH", text)
     name = socket.gethostname().partition(".")[0]
     text = re.sub(rf"\b{re.escape(name)}\b(\.[\w-]+)*", "HOST", text) if name else text
     return " ".join(text.translate(str.maketrans("`|", "'/")).split())
