@@ -86,6 +86,14 @@ _BARE = ("cudnn-bare", "torch-flash-bare", "fa3-bare", "sdpa")  # The hardest to
 _DECODERS = ("auto", *_OUR_DECODERS, "torch-flash", "torch-cudnn", "flex", "fa2", "fa3", "fa3-fwd", "fa4", *_BARE[1:])
 _SERVERS = ("auto", "triton", "vllm-fa3", "vllm-fa3-bare", "vllm-triton")
 _INVARIANT = ("invariant", "triton")
+# Too few keys to give each SM several of the fixed splits.
+_SMALL_STEP: dict[str, Any] = {
+    "layouts": ("skewed",),
+    "windows": (None,),
+    "batches": (16,),
+    "lengths": (20000,),
+    "passes": ("single",),
+}
 _COMPILED = ("auto", "cudnn", "torch-flash", "flex", "fla")
 # transformers' dense attention takes about a second a row on long inputs, mostly to run out of memory.
 _FUSED = ("auto", *_BARE, *(name for name, x in IMPLEMENTATIONS.items() if x.role == "peer" and x.compiles))
@@ -112,6 +120,7 @@ SUITES = {
         *_serving("serving", "serving", _SERVERS, _SERVERS),
         Suite("invariant", layouts=("dense", "packed"), passes=("forward", "both"), implementations=_INVARIANT),
         *_serving("invariant", "serving", (*_INVARIANT, "vllm-unsplit"), (*_INVARIANT, "vllm-unsplit")),
+        Suite("invariant", "serving", implementations=(*_INVARIANT, "vllm-unsplit"), **_SMALL_STEP),
         Suite("host", "host", lengths=(256,), implementations=_EVERY, **_ON_HOST),
         Suite("changing", "changing", implementations=("auto", "flash-api", *_BARE[1:]), **_CHANGING),
         Suite("chain", lengths=(512, 8192), batches=(1,), passes=("chain",), implementations=_HARDEST),
@@ -166,6 +175,7 @@ SUITES = {
             "invariant-counts", "count", lengths=(2048,), batches=(1,), passes=("forward",), implementations=_INVARIANT
         ),
         *(x for x in _serving("invariant-counts", "serving-count", _INVARIANT, _INVARIANT) if "paged" not in x.layouts),
+        Suite("invariant-counts", "serving-count", implementations=_INVARIANT, **_SMALL_STEP),
         _model("memory", "prefill", **_SHORT_AND_LONG),
         _model("memory", "train", **_SHORT_AND_LONG),
         *_libraries(models=("2b-slice",), lengths=(256,), smoke_length=160),
