@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer
 
+from .compat import given_cache
 from .patches import Originals
 
 AnyCache = TypeVar("AnyCache", bound=Cache)
@@ -289,3 +290,9 @@ def join_streams(cache: Any, device: torch.device) -> None:
     if len(cache.layers) == 1:  # `update` would fetch it and read it with no wait between
         cache.prefetch(0, False)
     current.wait_stream(cache.prefetch_stream)
+
+
+def after_attention(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    """A forward hook for the attention modules of a model that is not enabled. Pickles hold its name."""
+    if getattr(cache := given_cache(kwargs), "offloading", False):
+        join_streams(cache, output[0].device)

@@ -7,8 +7,8 @@ from torch import nn
 from transformers import GenerationMixin
 
 _LIBRARIES = ("torch.", "transformers.", "kernels.")
-# transformers leaves these on a model that was ever asked for hidden states, or that checkpoints. They change nothing.
-_IDLE_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
+# These change nothing. They stay on a model that was asked for hidden states, checkpoints, or ran under the name alone.
+_IDLE_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils", "granite_swa_kernels.hf.cache")
 # accelerate, and so `Trainer`, leaves a model's forward under autocast, with its outputs cast to float32.
 _MIXED_PRECISION = ("accelerate.utils.operations", "torch.amp.autocast_mode")
 

@@ -1,5 +1,7 @@
 """An offloaded cache, whose layers travel on two streams."""
 
+import pickle
+
 import pytest
 import torch
 from transformers import DynamicCache
@@ -7,6 +9,7 @@ from transformers import DynamicCache
 from granite_swa_kernels import hf
 from granite_swa_kernels.hf.attention import functions
 
+from .test_replay import REPLAYED, compare
 from .tiny import CACHE, PADDING, assert_same, assert_same_generation, by_name, generate, tokens, twins, wrapper
 
 LAYERS = {"num_hidden_layers": 4, "layer_types": ["full_attention", "sliding_attention"] * 2}
@@ -25,11 +28,18 @@ def test_generate(switch, kind, options):
     assert_same_generation(generate(ours, tokens(), cache_implementation=kind, **options), expected)
 
 
-@pytest.mark.parametrize("case", ["plain", "one-layer", "4d-mask", "compiled"])
+@pytest.mark.parametrize(
+    ("switch", "case"),
+    [
+        *((hf.enable, case) for case in ("plain", "one-layer", "4d-mask", "compiled")),
+        pytest.param(by_name, "plain", marks=pytest.mark.core),
+        (by_name, "4d-mask"),
+    ],
+)
 @torch.no_grad()
-def test_after_each_attention_the_two_streams_wait_for_each_other(case, monkeypatch):
+def test_after_each_attention_the_two_streams_wait_for_each_other(switch, case, monkeypatch):
     one = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-    (ours, _), own, events = twins(**one if case == "one-layer" else {}), torch.cuda.Stream(), []
+    (ours, _), own, events = twins(switch=switch, **one if case == "one-layer" else {}), torch.cuda.Stream(), []
 
     class Prefetching(torch.cuda.Stream):
         def wait_stream(self, other):
@@ -52,16 +62,39 @@ def test_after_each_attention_the_two_streams_wait_for_each_other(case, monkeypa
         cache.update = torch.compiler.disable(cache.update)
         ours.compile(backend="eager")
     torch.cuda.synchronize()
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: events.append("the host waits"))
     with torch.cuda.stream(own):
-        for length in (1, 2):
+        for length in (1, 2, 3):
             mask = torch.zeros(2, 1, 1, length, device="cuda") if case == "4d-mask" else None
             ours(tokens(length=1), attention_mask=mask, **{CACHE: cache})
-    assert events == ["attention", "waits", "is waited for"] * 2 * len(cache.layers)
+    joined, layers = ["attention", "waits", "is waited for"], len(cache.layers)
+    first = ["attention", "the host waits"] if switch is by_name else joined
+    assert events == first * layers + joined * 2 * layers
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "mimo_v2_flash"])
+@torch.no_grad()
+def test_under_the_name_alone_models_that_pass_no_use_cache_join_the_streams_too(model_type, monkeypatch):
+    ours, _ = twins(model_type, switch=by_name, mlp_layer_types=["dense"] * 2, num_key_value_heads=1)
+    cache, joined = DynamicCache(config=ours.config, offloading=True), []
+    monkeypatch.setattr(hf.cache, "join_streams", lambda cache, device: joined.append(cache))
+    ours(tokens(length=1), **{CACHE: cache}), ours(tokens(length=1), **{CACHE: cache})
+    assert joined == [cache] * 2
+
+
+def test_a_model_that_ran_under_the_name_alone_still_pickles_compiles_and_replays(graphs):
+    ours, stock = twins(switch=by_name)
+    generate(ours, tokens(), max_new_tokens=2)
+    compiled = torch.compile(pickle.loads(pickle.dumps(ours)), backend="eager", fullgraph=True)
+    with torch.no_grad():
+        assert_same(compiled(tokens()).logits, stock(tokens()).logits)
+    compare(hf.enable(ours), stock)
+    assert hf.decode_path(ours) == REPLAYED
 
 
 @pytest.mark.real_gpu("true concurrency")
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
-@pytest.mark.parametrize("switch", [hf.enable, wrapper])
+@pytest.mark.parametrize("switch", [hf.enable, wrapper, by_name])
 @KINDS
 def test_the_logits_are_an_ordinary_caches_when_the_gpu_runs_behind(kind, switch, options):
     ours, _ = twins(switch=switch, **LAYERS)

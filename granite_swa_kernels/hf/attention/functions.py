@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from ...api import _reach, attention, attention_varlen, attention_with_kvcache
 from ...ops.arguments import Attention
-from ...ops.documents import is_traced
+from ...ops.documents import in_graph, is_traced
 from ...ops.packed import attention_in_documents
 from .. import compat
-from ..cache import InPlaceLayer, join_streams
+from ..cache import InPlaceLayer, after_attention, join_streams
 from ..configs import SDPA_TYPES
 from ..notices import say_once
 from .mask import Mask
@@ -34,7 +34,17 @@ def attention_forward(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask | Tensor | None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Takes q, k and v as [B, H, S, D]. Returns [B, S, H, Dv], and the weights only if they were asked for."""
-    return attend(module, query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attention_mask, options)
+    results = attend(module, query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attention_mask, options)
+    if query.is_cuda and not hasattr(module, INVARIANT):  # which the modules of an enabled model have
+        _watch_for_offloading(module, query)
+    return results
+
+
+def _watch_for_offloading(module: nn.Module, query: Tensor) -> None:
+    """Under the name alone, only the module is given the cache, so a hook on it joins an offloaded cache's streams."""
+    if not in_graph(query) and after_attention not in module._forward_hooks.values():
+        module.register_forward_hook(after_attention, with_kwargs=True)
+        torch.cuda.synchronize(query.device)  # the hook comes too late for this call
 
 
 def attend(
