@@ -22,7 +22,18 @@ from .test_fused_step import FUSED, assert_within_twice_stocks_error, rounded
 from .test_other_models import EXPERTS
 from .test_replay import generate as generate_long
 from .test_rope import rotations
-from .tiny import CACHE, assert_same, assert_same_generation, assert_same_step, generate, stock_model, tokens, twins
+from .tiny import (
+    CACHE,
+    DEVICE,
+    PADDING,
+    assert_same,
+    assert_same_generation,
+    assert_same_step,
+    generate,
+    stock_model,
+    tokens,
+    twins,
+)
 
 
 def halved(function):
@@ -65,6 +76,19 @@ def test_a_patch_of_attention_gets_the_keywords_that_transformers_passes(monkeyp
 
     monkeypatch.setattr(granite.GraniteSWAAttention, "forward", patched)
     assert_same_generation(*(generate(model, tokens()) for model in twins()))
+
+
+def test_a_patch_that_runs_eager_attention_gets_its_mask_and_is_told_so(said, monkeypatch):
+    def patched(self, forward=granite.GraniteSWAAttention.forward, **given):
+        with monkeypatch.context() as patch:
+            patch.setattr(self.config, "_attn_implementation_internal", "eager")
+            return forward(self, **given)
+
+    monkeypatch.setattr(granite.GraniteSWAAttention, "forward", patched)
+    (ours, stock), positions = twins(), torch.arange(13, device=DEVICE)[None] % 5
+    assert_same_generation(*(generate(model, tokens(), attention_mask=PADDING["holes"]) for model in (ours, stock)))
+    assert_same_step(ours, stock, tokens(), position_ids=positions, use_cache=False)
+    assert sum("runs eager attention in place of the kernels" in line for line in said) == 1
 
 
 @pytest.mark.parametrize("owner", [DynamicCache, DynamicLayer])

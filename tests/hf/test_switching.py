@@ -58,14 +58,20 @@ def test_modules_that_peft_copied_switch_with_their_model(model_type, enabled, s
     assert fused_layers(by_name(ours)) == 2
 
 
-def test_under_the_name_alone_a_copied_module_is_right_whatever_its_config_says():
-    stock, inputs = stock_model(), {"attention_mask": PADDING["holes"]}
-    on = by_name(adapted(stock_model(), ["self_attn"]))
-    off = adapted(by_name(stock_model()), ["self_attn"])
-    off.set_attn_implementation("eager")
-    for ours in (on, off):
-        assert_same_generation(generate(ours, tokens(), **inputs), generate(stock, tokens(), **inputs))
-    assert_documents_are_apart(on, stock, DOCUMENTS, backward=False, position_ids=POSITIONS, use_cache=False)
+@pytest.mark.parametrize("saved", ["self_attn", "layers.1"])
+def test_under_the_name_alone_a_copied_module_that_still_runs_eager_is_refused(saved):
+    ours = by_name(adapted(stock_model(), [saved]))
+    with pytest.raises(RuntimeError, match=r"If PEFT has copied that module, call enable\(model\)"):
+        ours(tokens(), position_ids=POSITIONS)
+    assert_documents_are_apart(hf.enable(ours), stock_model(), DOCUMENTS, backward=False, position_ids=POSITIONS)
+
+
+def test_a_module_that_was_copied_under_the_name_alone_is_right_whatever_the_model_runs_later():
+    ours, stock = adapted(by_name(stock_model()), ["self_attn"]), stock_model()
+    assert_documents_are_apart(ours, stock, DOCUMENTS, backward=False, position_ids=POSITIONS)
+    ours.set_attn_implementation("eager")
+    inputs = {"attention_mask": PADDING["holes"]}
+    assert_same_generation(generate(ours, tokens(), **inputs), generate(stock, tokens(), **inputs))
 
 
 @pytest.mark.parametrize("config_class", [GraniteSWAConfig, transformers.GraniteSWAConfig])

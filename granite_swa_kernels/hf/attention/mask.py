@@ -23,6 +23,10 @@ _OVERLAY = (
     "granite_swa does not support or_mask_function, and_mask_function or block_sequence_ids; "
     "pass a 4D attention_mask or use eager attention"
 )
+_ADDED = (
+    "an attention module adds the mask to its own scores, so it runs eager attention in place of the kernels, and "
+    "keeps packed documents apart only with use_cache=False and no attention_mask"
+)
 _FULL = "granite_swa: the static cache is full; make it with a larger max_cache_len"
 
 
@@ -41,6 +45,7 @@ class Mask:
     weights: bool = False  # whether the config asks for the attention weights
     fallback: bool = False  # whether our eager backend runs on a GPU, where it reads lengths and offsets on the host
     starts: Tensor | None = None  # [B, S - 1], where documents begin, if transformers has found that they are packed
+    enabled: bool = False  # whether `enable` has switched the model, and so also the modules that PEFT copied
     # Lists, so that the copies from `to` share them.
     found: list[Any] = field(default_factory=list)  # the layer that searched for documents, its positions, its result
     angles: list[Any] = field(default_factory=list)  # where the fused modules keep their RoPE tables
@@ -66,7 +71,10 @@ class Mask:
         return replace(self, **moved)
 
     def __radd__(self, scores: Tensor) -> Tensor:
-        """For transformers' eager attention, which under the name alone a module with a copied config may run."""
+        """For eager attention in a patched module, which gets the mask that transformers would have given it."""
+        if not self.enabled:
+            raise RuntimeError(f"granite_swa: {_ADDED}. If PEFT has copied that module, call enable(model)")
+        say_once(f"{_ADDED}.")
         visible = self.dense(len(scores), self.documents(len(scores), {}), scores.device)
         return scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
 
@@ -175,12 +183,12 @@ def build_mask(
     plain = allow_is_causal_skip if causal else allow_is_bidirectional_skip
     folded = not plain and first is True and token_mask is None and 1 < q_length == kv_length
     starts = _document_starts(mask_function, batch_size, q_length, causal, device) if folded else None
-    decodes_on_gpu = q_length == 1 and device.type == "cuda"
-    if decodes_on_gpu and not isinstance(config, OwnConfig) and config.model_type in FUSED_TYPES:
+    enabled, fallback = isinstance(config, OwnConfig), takes_fallback(device, dtype)
+    if q_length == 1 and device.type == "cuda" and not enabled and config.model_type in FUSED_TYPES:
         say_once("decoding is neither fused nor replayed under attn_implementation alone. Call enable(model) for that.")
     # The subtraction also copies a tensor offset, which the cache advances in place before attention runs.
     keys = q_offset - kv_offset, kv_length, kv_offset, token_mask
-    return Mask(q_length, causal, window, *keys, first, config.output_attentions, takes_fallback(device, dtype), starts)
+    return Mask(q_length, causal, window, *keys, first, config.output_attentions, fallback, starts, enabled)
 
 
 @torch.compiler.assume_constant_result
