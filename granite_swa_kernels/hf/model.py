@@ -24,7 +24,7 @@ from .cache import in_place, is_plain
 from .configs import FUSED_TYPES, MODEL_TYPES, NAME, OwnConfig, configured, copy_configs
 from .generation.replay import OTHER_LOOP, Replaying, skip
 from .integrations.liger import apply as apply_liger
-from .integrations.peft import AdapterMixin, adopt_loaded
+from .integrations.peft import AdapterMixin, adopt_loaded, warn_of_unmarked
 from .mixins import Mixin, mix
 from .notices import say_once
 
@@ -50,6 +50,7 @@ def enable(model: Model, *, liger: bool = False, replay: bool = True, batch_inva
     if liger:
         apply_liger(outer)
     if not isinstance(outer, Enabled):
+        warn_of_unmarked(outer)
         copy_configs(outer, model)
     adopt(outer)
     outer.set_attn_implementation(NAME)

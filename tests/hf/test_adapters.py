@@ -257,6 +257,15 @@ def test_adapters_that_were_loaded_first_merge_but_give_neither_the_base_nor_eac
         hf.enable(model)
 
 
+def test_enable_says_when_it_cannot_tell_whether_an_adapter_has_replaced_the_sinks(saved, said):
+    hf.enable(peft.PeftModel.from_pretrained(stock_model(), saved[0] / "first"))  # its config tells
+    hf.enable(peft.PeftModel.from_pretrained(hf.enable(stock_model()), saved[0] / "plain"))
+    hf.enable(adapted(stock_model("qwen3")))
+    assert said == []
+    hf.enable(peft.PeftModel.from_pretrained(stock_model(), saved[0] / "first").get_decoder())  # which has no config
+    assert ["got its adapter before enable" in line for line in said] == [True]
+
+
 def test_a_load_that_fails_freezes_nothing(tmp_path):
     model = hf.enable(stock_model())
     with pytest.raises(ValueError, match="adapter"):
@@ -360,6 +369,12 @@ class TestWhatVersion02Stored:
         self.check(model, "resumed")
         model.load_state_dict(weights)
         self.check(model)
+
+    def test_an_adapter_that_was_loaded_before_enable_is_reported(self, tmp_path, said):
+        for name, data in self.stored["files"].items():
+            (tmp_path / name).write_bytes(data)
+        self.check(hf.enable(peft.PeftModel.from_pretrained(self.base, tmp_path)))
+        assert ["also under disable_adapter()" in line for line in said] == [True]
 
     def test_a_pickled_model_opens_with_its_reference_and_its_base(self):
         model = pickle.loads(pickle.dumps(pickle.loads(self.stored["model"])))

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 import warnings
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.core_model_loading import WeightRenaming
 
 from ..mixins import Mixin, mix
+from ..notices import say_once
 from .sinks import wrap
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -51,6 +53,15 @@ def adopt_loaded(model: Any) -> None:
     _give(model, loaded[0], layers)
     for layer in layers:
         layer.sinks.base_is_lost = True
+
+
+def warn_of_unmarked(model: Any) -> None:
+    """After `adopt_loaded`. The files of version 0.2 do not say that they have sinks, and PEFT keeps no record."""
+    if "peft" in sys.modules and _adapter_layer(model) and _layers(model, Tensor):
+        say_once(
+            "this model got its adapter before enable. If that came from a file with sinks, they have replaced the "
+            "base model's, also under disable_adapter(), and saving drops them. Call enable before you add an adapter."
+        )
 
 
 class AdapterMixin(Mixin, name="adapters"):
