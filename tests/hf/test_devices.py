@@ -79,6 +79,23 @@ def test_a_device_map_over_two_gpus(folder, said):
     assert ["device_map over several devices" in line for line in said] == [True]
 
 
+@pytest.mark.filterwarnings("ignore:You are calling .generate")
+@pytest.mark.parametrize(
+    ("part", "place", "cause"),
+    [
+        ("model.embed_tokens", "cpu", "the embeddings are offloaded"),
+        ("model.embed_tokens", "disk", "the embeddings are offloaded"),
+        ("lm_head", "cpu", "device_map"),
+    ],
+)
+def test_offloaded_weights_cost_the_replay_and_say_so(part, place, cause, folder, said, tmp_path):
+    parts = "model.embed_tokens", "model.rotary_emb", "model.rotary_embs", "model.layers", "model.norm", "lm_head"
+    options = {"device_map": dict.fromkeys(parts, 0) | {part: place}, "offload_folder": tmp_path}
+    ours = GraniteSWAForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+    compare(ours, load(folder).float().cuda())
+    assert (cause in hf.decode_path(ours), [cause in line for line in said]) == (True, [True])
+
+
 def test_a_pipeline(folder, graphs):
     run = transformers.pipeline("text-generation", folder, device=0, dtype=torch.float32)
     options = {"batch_size": 2, "max_new_tokens": 12, "do_sample": False}

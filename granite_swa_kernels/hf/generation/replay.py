@@ -44,8 +44,13 @@ def decode_path(model: nn.Module) -> str:
 def skip(model: Any, obstacle: str, say: bool = True, fused: bool = False) -> None:
     """`say` is for an obstacle that the user did not choose, and could remove."""
     _paths[model] = f"{'fused and ' * fused}not replayed: {obstacle}"
-    if say and getattr(model, "_granite_swa_replays", True) and model.device.type == "cuda":
+    if say and getattr(model, "_granite_swa_replays", True) and _uses_a_gpu(model):
         say_once(f"generate does not replay its decode step from a CUDA graph, so it is slower: {obstacle}.")
+
+
+def _uses_a_gpu(model: Any) -> bool:
+    """`model.device` is only that of the embeddings, which may be offloaded."""
+    return any(x.is_cuda for x in model.parameters())
 
 
 class Replaying(Mixin, name="replay"):
@@ -84,12 +89,14 @@ class Replaying(Mixin, name="replay"):
 def _with_replay(model: Any, loop: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     config, cache = kwargs.get("generation_config"), kwargs.get(CACHE)
     owners = {x for x in (model, *type(model).__mro__) if not vars(x).keys().isdisjoint(_LOOP)}
-    if torch.compiler.is_compiling() or model.device.type != "cuda":
+    if torch.compiler.is_compiling() or not _uses_a_gpu(model):
         skip(model, "generate is compiled" if torch.compiler.is_compiling() else "the model is not on a GPU", say=False)
     elif not model._granite_swa_replays or model.config._attn_implementation != NAME:
         skip(model, "the model was enabled with replay=False, or has another attention", say=False)
     elif config is None or config.is_assistant or owners != {Replaying, GenerationMixin} or not _ORIGINAL_LOOP.intact():
         skip(model, OTHER_LOOP)
+    elif model.device.type != "cuda":
+        skip(model, "the embeddings are offloaded from the GPU")
     elif cache is None or not kwargs.get("use_cache"):
         skip(model, "use_cache is False")
     elif cache.is_compileable:  # transformers then compiles the step, with CUDA graphs of its own
