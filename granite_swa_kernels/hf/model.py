@@ -74,10 +74,13 @@ def adopt(model: Any) -> None:
     for module in configured(model):
         if module.config.model_type in MODEL_TYPES:
             mix(module.config, OwnConfig)
-    for part in reversed(list(model.modules())):  # inner models first, so that a module follows its own model's config
-        if isinstance(part, PreTrainedModel):
-            fuse(part)
-    mix(model.base_model, Enabled)
+    parts = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
+    for part in reversed(parts):  # inner models first, so that a module follows its own model's config
+        fuse(part)
+    # A user's own class around a model may take other arguments, so our keywords are added further in.
+    vars(model)["_granite_swa_wraps"] = wraps = model.base_model is model and len(parts) > 1
+    for part in [x for x in parts if x.config.model_type in MODEL_TYPES] if wraps else [model]:
+        mix(part.base_model, Enabled)
     mix(model, Enabled)
     mix(model, AdapterMixin)
     prepare = getattr(type(model), "prepare_inputs_for_generation", None)
@@ -93,7 +96,8 @@ class Enabled(Mixin, name="model"):
         adopt(self)
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) < 2 and self.base_model is self and self.config._attn_implementation == NAME:
+        is_base = self.base_model is self and not vars(self).get("_granite_swa_wraps")
+        if len(args) < 2 and is_base and self.config._attn_implementation == NAME:
             kwargs = {**kwargs, **_cache_keywords(self, kwargs)}
             # A hook may change the inputs. Then, as under the name alone, the layers search for documents.
             if not self._forward_pre_hooks and (found := _documents(self, args, kwargs)) is not None:

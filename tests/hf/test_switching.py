@@ -147,3 +147,24 @@ def test_a_copy_of_a_model_outlives_it(switch, duplicate):
     assert isinstance(cache_of(output).layers[1], RingLayer)
     ours.set_attn_implementation("eager")
     assert fused_layers(ours) == 0
+
+
+class Reward(transformers.PreTrainedModel):
+    """It names no base model, takes no keywords, and changes the inputs before it passes them on."""
+
+    def __init__(self, backbone):
+        super().__init__(backbone.config)
+        self.backbone = backbone
+        self.post_init()
+
+    def forward(self, ids):
+        return self.backbone(ids[:1].repeat(2, 1), position_ids=POSITIONS, use_cache=False)[0]
+
+
+@pytest.mark.parametrize("auto", [transformers.AutoModel, transformers.AutoModelForCausalLM])
+def test_a_model_of_the_users_that_wraps_one_is_called_as_it_was_written(auto):
+    stock = Reward(stock_model(auto=auto))
+    ours = hf.enable(copy.deepcopy(stock))
+    with Calls() as calls, torch.no_grad():
+        assert_same(ours(tokens()), stock(tokens()))
+    assert len(calls.attention) >= 2
