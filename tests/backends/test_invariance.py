@@ -135,9 +135,9 @@ def mixed_call(device, half):
     return cache_call(device, half, [2100, 30, 1500, 600], [1, 0, 2, 1], heads=(5, 1), dim=64, page_size=16)
 
 
-def test_tiles_stay_whole_if_their_splits_find_no_room(ptxsim, monkeypatch):
+def test_less_scratch_memory_shares_less_and_gives_the_same_bits(ptxsim, monkeypatch):
     call, results, busiest = mixed_call("cpu", BF16), [], []
-    for slots in (99, 25, 24):  # the first request has five splits of five rows
+    for slots in (99, 15, 1):  # the first request has five splits of five rows
         monkeypatch.setattr(splits, "MOST_PARTIALS", slots * 68)
         plans.clear()
         with ptxsim.device("sm_90", sm_count=4) as simulator:
@@ -228,6 +228,15 @@ def test_a_decode_reads_little_more_and_one_long_request_fills_the_gpu(ptxsim, l
     (off, _), (on, _) = off_and_on(ptxsim, call, 33)
     assert sum(x.read_bytes for x in on) <= 1.1 * sum(x.read_bytes for x in off)
     most, mean = busiest_sm(on, 33)
+    assert most <= 1.3 * mean
+
+
+@slow
+def test_drafts_that_overflow_the_scratch_memory_do_not_starve_a_later_request(ptxsim):
+    call = on_shared_pages([16_000] * 40 + [65_000, 400], [4] * 40 + [1, 400], True, heads=1)
+    with ptxsim.device("sm_90", sm_count=33, hazards=False) as simulator:
+        call(backend="triton", batch_invariant=True)
+    most, mean = busiest_sm(simulator.launches, 33)
     assert most <= 1.3 * mean
 
 

@@ -52,6 +52,7 @@ class Division(NamedTuple):
 
     tiles: int  # the indices that `pieces.find` takes or, with `pieces`, the workers
     splits: int
+    waves: int  # the workers for each block of `schedule`, and of the merge
     pieces: Tensor | None  # from `schedule`
     partials: Tensor | None  # float32 rows of `Dv + EXTRA`: [splits, the LSE's], or [slots, Hkv, the rows of a slot]
     append: Append
@@ -229,19 +230,19 @@ def _divide(problem: CacheProblem, decoder: Decoder, chunks: Chunks | None, lse:
             if problem.batch_invariant and splits > 1 and not listed:  # a block for each fixed split, unless too many
                 splits = split_count(problem, _keys(problem, decoder.rows))
                 listed = tiles * heads * splits > 2 * resident
-    pieces, partials, width = None, None, problem.v_cache.shape[3] + EXTRA.value
+    waves, pieces, partials, width = 1, None, None, problem.v_cache.shape[3] + EXTRA.value
     if listed:
         workers = _splits(int(heads), 4 * resident, resident, 2 * resident // int(heads))
         if work > 1 and problem.batch_invariant:
-            workers *= WAVES
+            waves = WAVES
             if chunks is None:
                 partials = lse.new_empty(slot_count(problem, _keys(problem, decoder.rows), heads * width), heads, width)
             else:  # the decodes are merged before the forward kernel starts
                 partials = chunks.partials
         elif work > 1:
             partials = lse.new_empty(2 * workers, heads, decoder.rows, width)
-        pieces = lse.new_empty(workers + tiles, PITCH.value, dtype=torch.int32)
-        tiles, splits = workers, 1
+        pieces = lse.new_empty(waves * workers + tiles, PITCH.value, dtype=torch.int32)
+        tiles, splits = waves * workers, 1
     elif tiles and splits > 1:
         partials = lse.new_empty(splits, lse.numel(), width)
 
@@ -253,7 +254,7 @@ def _divide(problem: CacheProblem, decoder: Decoder, chunks: Chunks | None, lse:
         append = Append.AFTER_READS if alone else Append.APART
     append_tiles = tile_count(problem, problem.new_tokens, APPEND_TOKENS) if append == Append.APART else 0
     maxima = _maxima(problem, lse, bool(append_tiles) or not listed) if problem.packed else None
-    return Division(tiles, splits, pieces, partials, append, append_tiles, maxima)
+    return Division(tiles, splits, waves, pieces, partials, append, append_tiles, maxima)
 
 
 def _maxima(problem: CacheProblem, lse: Tensor, searched: bool) -> Tensor:
@@ -268,14 +269,13 @@ def _maxima(problem: CacheProblem, lse: Tensor, searched: bool) -> Tensor:
 
 def _schedule(problem: CacheProblem, decoder: Decoder, division: Division, *chunks: Any) -> None:
     """Without partial results, every tile costs 1, and so none is cut."""
-    unit, overhead, waves = 2 * MAX_TOKENS, 1, 1
-    fixed: dict[str, int] = {"SPLIT": SPLIT} if problem.batch_invariant else {}
+    unit, overhead = 2 * MAX_TOKENS, 1
+    fixed: dict[str, int] = {"SPLIT": SPLIT, "WAVES": division.waves} if problem.batch_invariant else {}
     if division.pieces is not None and division.partials is not None:  # the sum of all costs must fit 31 bits
         unit, overhead = UNIT + division.pieces.shape[0] * _keys(problem, decoder.rows) // 2**30, OVERHEAD
         if problem.batch_invariant:
-            waves, floats_a_slot = WAVES, problem.k_cache.shape[2] * division.partials.shape[-1]
-            fixed |= {"slots": division.partials.numel() // floats_a_slot, "WAVES": waves}
-    blocks = each_call(min, problem.batch, 128) if division.pieces is None else division.tiles // waves
+            fixed["slots"] = division.partials.numel() // (problem.k_cache.shape[2] * division.partials.shape[-1])
+    blocks = each_call(min, problem.batch, 128) if division.pieces is None else division.tiles // division.waves
     tiling = division.pieces, unit, overhead, problem.group, decoder.rows
     lists = (division.pieces is not None) + bool(chunks)
     launch(schedule, (blocks, lists), *requests(problem), *tiling, *chunks, **fixed, num_warps=8)

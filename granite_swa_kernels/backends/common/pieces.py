@@ -53,6 +53,7 @@ class Piece(NamedTuple):
     slot: tl.tensor  # among the partial results, or -1 if it is the whole tile
     following: tl.tensor  # the index of the block's next piece, or -1
     parts: tl.tensor  # in the last of several pieces of a tile, their number; else 0
+    prefix: tl.tensor  # only with fixed splits: see `splits.py`
 
 
 @triton.jit
@@ -175,9 +176,9 @@ def row_count(request: Request, tile: tl.tensor, GROUP: tl.constexpr, ROWS: tl.c
 @triton.jit
 def read(pieces: tl.tensor, index: tl.tensor) -> Piece:
     x: tl.tuple = ()
-    for field in tl.static_range(10):
+    for field in tl.static_range(11):
         x += (tl.load(pieces + index * PITCH + field),)
-    return Piece(Request(x[0], x[1], x[2], x[3]), x[4], x[5], x[6], x[7], x[8], x[9])
+    return Piece(Request(x[0], x[1], x[2], x[3]), x[4], x[5], x[6], x[7], x[8], x[9], x[10])
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from .chunks import DRAFT, Listing, list_chunks
-from .pieces import SECTION, UNBOUNDED, Request, Requests, next_requests, row_count, write
+from .pieces import SECTION, UNBOUNDED, Request, Requests, next_requests, write
 
 
 @triton.jit
@@ -26,20 +26,57 @@ def _tiles(
 
 
 @triton.jit
-def _in_splits(
-    fields: tl.tuple, first: tl.tensor, count: tl.tensor, room: tl.tensor, tiles: tl.tensor, SPLIT: tl.constexpr
-) -> tl.tuple:
-    """A piece's fields from `tile` on, for a tile that can be cut only between its `count` fixed splits.
+def _parts(
+    request: Request, left: tl.tensor, tiles: tl.tensor, keys: tl.tensor, prefix: tl.tensor, SPLIT: tl.constexpr
+) -> tl.tensor:
+    """The partial results of a tile whose first `prefix` fixed splits give one, or 0 if that would be the only one."""
+    splits = tl.cdiv(keys, SPLIT) + (request.end > left)  # a window may start in the middle of one
+    return tl.where((tiles > 0) & (splits > prefix), splits - prefix + 1, 0)
 
-    Its `start` and `stop` then count splits, and its `slot` is the tile's `first`. If it has one split, or no `room`,
-    the piece that starts the tile takes all of it, and the others nothing.
+
+@triton.jit
+def _slots(request: Request, parts: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    return ((request.q_end - request.q_begin) * GROUP).to(tl.int64) * parts
+
+
+@triton.jit
+def _prefix(
+    requests: Requests,
+    wanted: tl.tensor,
+    slots: tl.tensor,
+    MOST: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> tl.tensor:
+    """About the shortest with which the `slots` are enough. A prefix of 1 takes `wanted`."""
+    prefix = tl.program_id(0) * 0 + 1
+    while wanted > slots:
+        prefix, wanted, rows = prefix + prefix // 4 + 1, wanted * 0, prefix * 0
+        for first in tl.range(-1, requests.batch + 1, SECTION, num_stages=1):
+            request, rows = next_requests(requests, first, rows)
+            tiles, keys = _tiles(request, requests.left, MOST, GROUP, ROWS)
+            wanted += tl.sum(_slots(request, _parts(request, requests.left, tiles, keys, prefix, SPLIT), GROUP))
+    return prefix
+
+
+@triton.jit
+def _in_splits(
+    fields: tl.tuple, first: tl.tensor, count: tl.tensor, prefix: tl.tensor, tiles: tl.tensor, SPLIT: tl.constexpr
+) -> tl.tuple:
+    """A piece's fields from `tile` on, for a tile that can be cut only between its `count` parts from `_parts`.
+
+    Its `start` and `stop` then count splits, and its `slot` is the tile's `first`. If it has no parts, the piece that
+    starts the tile takes all of it, and the others nothing.
     """
     tile, start, stop, slot, following, parts = fields
-    cut = (slot >= 0) & (count > 1) & room
+    cut = (slot >= 0) & (count > 0)
     tile = tl.where(cut | (start == 0), tile, tiles)
-    stop = tl.where(cut & (stop != UNBOUNDED), tl.minimum((stop + SPLIT // 2) // SPLIT, count), UNBOUNDED)
+    nearest = [(x + SPLIT // 2) // SPLIT for x in (start, stop)]
+    ends = [tl.where(x > 0, tl.minimum(tl.maximum(x, prefix), prefix + count - 1), 0) for x in nearest]
+    stop = tl.where(cut & (stop != UNBOUNDED), ends[1], UNBOUNDED)
     slot, parts = tl.where(cut, first, -1).to(tl.int32), tl.where(cut & (parts > 0), count, 0)
-    return tile, (start + SPLIT // 2) // SPLIT, stop, slot, following, parts
+    return tile, ends[0], stop, slot, following, parts
 
 
 @triton.jit
@@ -64,15 +101,19 @@ def _list_pieces(
 ) -> None:
     """A tile costs `overhead`, at least 1, and 1 for each `unit` keys."""
     workers, zero = tl.num_programs(0) * WAVES, tl.program_id(0) * 0
-    rows, total = zero, zero
+    rows, total, wanted = zero, zero, zero.to(tl.int64)
     for first in tl.range(-1, requests.batch + 1, SECTION, num_stages=1):
         request, rows = next_requests(requests, first, rows)
         tiles, keys = _tiles(request, requests.left, MOST, GROUP, ROWS)
         total += tl.sum(tiles * (keys // unit + overhead))
+        if slots is not None:
+            wanted += tl.sum(_slots(request, _parts(request, requests.left, tiles, keys, 1, SPLIT), GROUP))
+    prefix = zero + 1 if slots is None else _prefix(requests, wanted, slots, MOST, GROUP, ROWS, SPLIT)
+    last_fields: tl.tuple = () if SPLIT is None else (prefix,)
     share = tl.maximum(tl.cdiv(total, workers), overhead)
     for wave in tl.static_range(WAVES):
         worker, low, high = _share(wave, share, total)
-        nothing = zero, zero, zero, zero - 1, zero - 1, zero
+        nothing = (zero, zero, zero, zero - 1, zero - 1, zero) + last_fields
         write(pieces, worker, Request(zero, zero, zero, zero), nothing, low >= high)
 
     rows, cost_before, tiles_before, slots_before = zero, zero, zero, zero.to(tl.int64)
@@ -83,10 +124,9 @@ def _list_pieces(
         each = units + overhead
         origin = cost_before + tl.cumsum(tiles * each, 0) - tiles * each
         link = workers + tiles_before + tl.cumsum(tiles, 0) - tiles
-        if slots is not None:  # only a sequence that several workers share takes any
-            splits = tl.cdiv(keys, SPLIT) + (request.end > requests.left)  # a window may start in the middle of one
-            shared = (tiles > 0) & (splits > 1) & (origin // share < (origin + tiles * each - 1) // share)
-            taken = tl.where(shared, (request.q_end - request.q_begin) * GROUP, 0).to(tl.int64) * splits
+        if slots is not None:
+            count = _parts(request, requests.left, tiles, keys, prefix, SPLIT)
+            taken = _slots(request, count, GROUP)
             own_slots = slots_before + tl.cumsum(taken, 0) - taken
             slots_before += tl.sum(taken)
         for wave in tl.static_range(WAVES):
@@ -103,10 +143,8 @@ def _list_pieces(
                 index = tl.where(begin <= low, worker, link + tile)
                 fields = tile, start, stop, slot, following, parts
                 if slots is not None:
-                    first_slot = own_slots + (tile * ROWS).to(tl.int64) * splits
-                    room = first_slot + row_count(request, tile, GROUP, ROWS) * splits <= slots
-                    fields = _in_splits(fields, first_slot, splits, room, tiles, SPLIT)
-                write(pieces, index, request, fields, tile < beyond)
+                    fields = _in_splits(fields, own_slots + tile * ROWS * count, count, prefix, tiles, SPLIT)
+                write(pieces, index, request, fields + last_fields, tile < beyond)
                 tile += 1
         cost_before, tiles_before = cost_before + tl.sum(tiles * each), tiles_before + tl.sum(tiles)
 

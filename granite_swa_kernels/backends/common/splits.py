@@ -2,6 +2,7 @@
 
 A tile that blocks share stores a partial result for each such split, and not one for each block. To keep those small,
 a slot holds one query row of each key head. A tile takes a slot for each row that it really has, split after split.
+Where the slots are too few for that, one block merges each tile's first splits, the prefix, into one result.
 """
 
 from ..problem import NARROW, UNBOUNDED, CacheProblem, Problem
@@ -9,7 +10,7 @@ from ..recording import each_call
 
 SPLIT = 512  # keys
 WAVES = 4  # of the decode kernel's blocks. Whole splits make their shares uneven, and the later ones fill the gaps.
-MOST_PARTIALS = 2**25  # floats, or 128 MB. Tiles for whose splits there is no room are not shared.
+MOST_PARTIALS = 2**25  # floats, or 128 MB
 
 
 def fixed_split(problem: Problem | CacheProblem) -> int:

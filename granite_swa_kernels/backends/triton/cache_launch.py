@@ -84,7 +84,8 @@ def _decode(tiles: Tiles, problem: CacheProblem, tensors: Tensors, division: Div
             launch(combine, tensors.lse.numel(), *results, *sizes, None, None, 32, **merging)
         else:  # most tiles have two or three parts, and all these small blocks should be resident at once
             mean = tokens // (problem.batch + 1) + 1 if problem.packed else tokens
-            blocks = division.tiles * heads, each_call(min, tiles.ROWS, mean * problem.group)
+            blocks = division.tiles // division.waves * heads, each_call(min, tiles.ROWS, mean * problem.group)
+            merging |= {"WAVES": division.waves}
             launch(combine, blocks, *results, *sizes, tiles.ROWS, problem.packed, 16, num_warps=1, **merging)
     if division.append_tiles:
         launch(append_apart, division.append_tiles * heads, *cache, **early)

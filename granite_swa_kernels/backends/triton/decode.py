@@ -106,22 +106,23 @@ def _piece(
         origin, v_scale = origin_of(source), scale_of(v.scale, kv.batch, kv.head)
         seen = tl.maximum(rows.start, origin)
         base, total = aligned(seen, origin, SPLIT), no_keys(ROWS, V_DIM)
-        count = tl.where(piece.slot < 0, steps(base, rows.stop, SPLIT, 1), piece.parts if LISTED else start + 1)
+        last = piece.prefix - 1 + piece.parts if LISTED else start + 1
+        count = tl.where(piece.slot < 0, steps(base, rows.stop, SPLIT, 1), last)
         splits = (0, 1) if SPLIT == UNBOUNDED else (start, tl.where(stop == UNBOUNDED, count, stop))
         for n in range(splits[1] - splits[0]):  # from 0, as in `cache_softmax.py`
             split = splits[0] + n
             end = tl.minimum(base + (split + 1) * SPLIT, rows.stop)
             begin = tl.minimum(tl.maximum(base + split * SPLIT, seen), end)
             state = softmax(queries, source, begin, end, origin, DIM, V_DIM, PAGE, HAS_FP8, PRECISION, KEYS)
-            if SPLIT == UNBOUNDED or piece.slot < 0:
-                total = merged(total, state, v_scale)
-            else:
+            total, part = merged(total, state, v_scale), split + 1 - piece.prefix
+            if SPLIT != UNBOUNDED and (piece.slot >= 0) & (part >= 0):
                 if LISTED:
-                    slot = piece.slot + split * pieces.row_count(request, piece.tile, GROUP, ROWS)
+                    slot = piece.slot + part * pieces.row_count(request, piece.tile, GROUP, ROWS)
                     row = split_rows(slot + tl.arange(0, ROWS), sizes.heads, kv_head)
                 else:
                     row = _partial_rows(piece.slot, rows, requests, sizes, GROUP, ROWS, LISTED)
-                store_partial(partials, row, rows.valid, state, v_scale, V_DIM)
+                store_partial(partials, row, rows.valid, total, 1.0, V_DIM)
+                total = no_keys(ROWS, V_DIM)
         if piece.slot < 0:
             result, row_lse = finished(total, sink)
             store(at_rows(out, sequence, rows, V_DIM), result)
@@ -180,7 +181,7 @@ def decode(
     while index >= 0:
         if listed is None:
             request, tile = pieces.find(requests, maxima, index, tl.num_programs(0) // heads, GROUP, ROWS)
-            piece = Piece(request, tile, 0, 0, tl.where(tl.num_programs(1) == 1, -1, tl.program_id(1)), -1, 0)
+            piece = Piece(request, tile, 0, 0, tl.where(tl.num_programs(1) == 1, -1, tl.program_id(1)), -1, 0, 1)
         else:
             piece = pieces.read(listed, index)
         if piece.tile * ROWS < (piece.request.q_end - piece.request.q_begin) * GROUP:

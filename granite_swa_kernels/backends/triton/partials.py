@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..common import dependent, pieces
 from ..common.arguments import View
-from ..common.pieces import EXTRA
+from ..common.pieces import EXTRA, Piece
 from ..common.softmax import NO_MAX, finish, load_sinks
 from .invariant import finished, merged
 from .tiles import (
@@ -101,6 +101,34 @@ def _merge(
         tl.store(lse + index, row_lse)
 
 
+@triton.jit
+def _merge_tile(
+    results: tl.tuple,
+    piece: Piece,
+    heads: tl.tensor,
+    V_DIM: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    PACKED: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    """This block's rows of the tile, if `piece` is the last of several."""
+    q_len, kv_head = results[5], tl.program_id(0) % heads
+    batch, q_begin, _q_end, _end = piece.request
+    count = tl.where(piece.parts > 0, pieces.row_count(piece.request, piece.tile, GROUP, ROWS), 0)
+    batch_head = ((0 if PACKED else batch) * heads + kv_head).to(tl.int64) * GROUP
+    for own in range(tl.program_id(1), count, tl.num_programs(1)):
+        row = piece.tile * ROWS + own
+        if SPLIT is None:
+            first = ((piece.slot - piece.parts + 1) * heads + kv_head) * ROWS + own
+        else:
+            first = split_rows(piece.slot + own, heads, kv_head)
+        index = (batch_head + row % GROUP) * q_len + q_begin + row // GROUP
+        stride = heads * (ROWS if SPLIT is None else count)
+        _merge(results, index, first, stride, piece.parts, V_DIM, PARTS, SPLIT is not None)
+
+
 @triton.jit(do_not_specialize=["splits", "heads", "q_len"])
 def combine(
     partials: tl.tensor,
@@ -118,6 +146,7 @@ def combine(
     PARTS: tl.constexpr,  # at a time
     EARLY: tl.constexpr,
     SPLIT: tl.constexpr = None,  # see `invariant.py`
+    WAVES: tl.constexpr = 1,  # the workers that a block merges for
 ) -> None:
     """A block for each element of the LSE or, with a list, for some rows of a tile that a worker's first piece ends."""
     dependent.wait(EARLY)
@@ -125,17 +154,8 @@ def combine(
     if listed is None:
         index = tl.program_id(0).to(tl.int64)
         _merge(results, index, index, tl.num_programs(0), splits, V_DIM, PARTS, SPLIT is not None)
-    elif SPLIT is None or pieces.read(listed, tl.program_id(0) // heads).parts > 0:  # most of those workers have none
-        piece, kv_head = pieces.read(listed, tl.program_id(0) // heads), tl.program_id(0) % heads
-        batch, q_begin, _q_end, _end = piece.request
-        count = tl.where(piece.parts > 0, pieces.row_count(piece.request, piece.tile, GROUP, ROWS), 0)
-        batch_head = ((0 if PACKED else batch) * heads + kv_head).to(tl.int64) * GROUP
-        for own in range(tl.program_id(1), count, tl.num_programs(1)):
-            row = piece.tile * ROWS + own
-            if SPLIT is None:
-                first = ((piece.slot - piece.parts + 1) * heads + kv_head) * ROWS + own
-            else:
-                first = split_rows(piece.slot + own, heads, kv_head)
-            index = (batch_head + row % GROUP) * q_len + q_begin + row // GROUP
-            stride = heads * (ROWS if SPLIT is None else count)
-            _merge(results, index, first, stride, piece.parts, V_DIM, PARTS, SPLIT is not None)
+    else:
+        for wave in range(WAVES):
+            worker = (wave * tl.num_programs(0) + tl.program_id(0)) // heads
+            if SPLIT is None or pieces.read(listed, worker).parts > 0:  # with fixed splits, most have none
+                _merge_tile(results, pieces.read(listed, worker), heads, V_DIM, GROUP, ROWS, PACKED, PARTS, SPLIT)
